@@ -1,0 +1,31 @@
+// How one pass will run, as a printable value.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "core/problem.h"
+
+namespace tileconv {
+
+enum class Family : std::uint8_t { direct, depthwise, winograd };
+
+inline constexpr std::array kFamilies = {Family::direct, Family::depthwise, Family::winograd};
+
+constexpr std::string_view name(Family family) {
+  if (family == Family::direct) return "direct";
+  return family == Family::depthwise ? "depthwise" : "winograd";
+}
+
+// It depends on the problem and the instruction set alone: never on threads, caches or timing.
+struct Plan {
+  Family family = Family::direct;
+  std::string tiles;       // The tile sizes, in words.
+  std::string reason;      // Why this family.
+  Index tasks = 0;         // Pieces of work that can run at once.
+  Index thread_bytes = 0;  // Scratch for each thread.
+  Index shared_bytes = 0;  // Scratch for all threads: packed weights or partial sums.
+};
+
+}  // namespace tileconv
