@@ -1,0 +1,35 @@
+# `pip install .` drives this file through setup.py. To build in place, without pip:
+#
+#   cmake -S . -B build/inplace -G Ninja -DPython_EXECUTABLE=$PWD/.venv/bin/python
+#   cmake --build build/inplace        (`make build` does both; then use PYTHONPATH=python)
+#
+# With -DTILECONV_TORCH=OFF, only the folders that are free of torch and Python are built.
+cmake_minimum_required(VERSION 3.24)
+project(tileconv LANGUAGES CXX)
+
+option(TILECONV_TORCH "Build the operator library and the Python module" ON)
+set(TILECONV_OUTPUT_DIR ${PROJECT_SOURCE_DIR}/python/tileconv
+    CACHE PATH "The package folder that receives the binaries")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Never add -ffast-math or -march=native: results must repeat, and a wheel must run anywhere.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(TILECONV_TORCH)
+  include(cmake/torch.cmake)
+endif()
+
+add_subdirectory(csrc/core)
+
+if(TILECONV_TORCH)
+  add_subdirectory(csrc/bindings)
+endif()

@@ -1,0 +1,4 @@
+// The private Python module, tileconv._C.
+#include <pybind11/pybind11.h>
+
+PYBIND11_MODULE(_C, module) { module.doc() = "The native part of tileconv. Private."; }
