@@ -29,7 +29,10 @@ if(TILECONV_TORCH)
 endif()
 
 add_subdirectory(csrc/core)
+add_subdirectory(csrc/cpu)
 
 if(TILECONV_TORCH)
   add_subdirectory(csrc/bindings)
+else()
+  add_subdirectory(tests/cpp)
 endif()

@@ -12,6 +12,7 @@
 
 #include "core/plan.h"
 #include "core/problem.h"
+#include "cpu/lanes.h"
 
 namespace tileconv::cpu {
 
@@ -20,6 +21,7 @@ struct Options {
   int threads = 1;
   std::optional<Family> family;  // For tests: used wherever it can run the problem.
   std::string isa;               // For tests: one of available_isas(), or empty for default_isa().
+  std::optional<Lanes> lanes;    // For tests: used wherever the family has them.
 };
 
 // The instruction sets that this build can run on this host, the best first.

@@ -1,0 +1,34 @@
+option(TILECONV_PORTABLE512 "For tests: 64-byte vectors that run on any host" OFF)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(tileconv_cpu STATIC
+  convolution.cpp correlation.cpp cost.cpp direct_correlate.cpp direct_reduce.cpp grid.cpp halo.cpp isa.cpp
+  parallel.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
+  winograd_correlate.cpp winograd_reduce.cpp winograd_tiles.cpp)
+target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX)
+
+# Compiles the leaf kernels into the namespace `name`. Further arguments are compiler flags.
+function(add_instruction_set name vector_bytes vector_registers)
+  add_library(tileconv_${name} OBJECT simd/kernels.cpp)
+  target_link_libraries(tileconv_${name} PRIVATE tileconv_core)
+  string(TOUPPER ${name} upper_name)
+  target_compile_definitions(tileconv_${name} PRIVATE
+    TILECONV_${upper_name} TILECONV_TARGET=${name}
+    TILECONV_VECTOR_BYTES=${vector_bytes} TILECONV_VECTOR_REGISTERS=${vector_registers})
+  # Left to the compiler, fusing would differ between register tiles, and with it the bits.
+  target_compile_options(tileconv_${name} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN})
+  target_sources(tileconv_cpu PRIVATE $<TARGET_OBJECTS:tileconv_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns of its own header.
+  add_instruction_set(avx2 32 16 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon 16 32)
+endif()
+add_instruction_set(portable 16 16)
+if(TILECONV_PORTABLE512)
+  add_instruction_set(portable512 64 32)
+  target_compile_definitions(tileconv_cpu PRIVATE TILECONV_PORTABLE512)
+endif()

@@ -1,0 +1,97 @@
+#include "cpu/grid.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace tileconv::cpu {
+namespace {
+
+// Starting a row of a copy costs as much as this many positions.
+constexpr Index kPlanarRowCost = 32;
+constexpr Index kInterleavedRowCost = 2;
+// A shorter task would spend a noticeable share on its set-up.
+constexpr double kShortestTaskCycles = 30e3;
+
+double real_volume(const Coordinates& size) {
+  double product = 1;
+  for (const Index length : size) product *= static_cast<double>(length);
+  return product;
+}
+
+double staged_per_output(const GridRequest& request, const Coordinates& size) {
+  Coordinates staged = request.staged(size);
+  staged[kWidth] += request.planar ? kPlanarRowCost : kInterleavedRowCost;
+  return real_volume(staged) / real_volume(size);
+}
+
+}  // namespace
+
+Grid::Grid(const GridRequest& request) {
+  const auto split = [&request](int a, Index most) {
+    return Split(request.extents[a], a == kWidth ? request.width_unit : 1, most);
+  };
+  for (int a = 0; a < kCoordinates; ++a) splits_[a] = split(a, std::numeric_limits<Index>::max());
+  Coordinates size = request.extents;
+  while (true) {
+    const double cost = real_volume(request.staged(size)) * request.staged_cost +
+                        real_volume(size) * request.own_cost;
+    if (cost <= request.budget && count() >= request.wanted_boxes) return;
+    // Long strides while far from the budget, then short ones, so as to end close to it.
+    constexpr double kFar = 4;
+    const Index quarters = cost > kFar * request.budget ? 2 : 3;
+    int best = -1;
+    Split best_split;
+    double least = std::numeric_limits<double>::infinity();
+    for (int a = 0; a < kCoordinates; ++a) {
+      const Split finer = split(a, size[a] * quarters / 4);
+      Coordinates smaller = size;
+      smaller[a] = finer.largest();
+      if (smaller[a] == size[a]) continue;
+      // Rounding must not break a tie, which goes to the outer axis.
+      constexpr double kClearlyLess = 0.999;
+      const double staged = staged_per_output(request, smaller);
+      if (staged >= least * kClearlyLess) continue;
+      least = staged;
+      best = a;
+      best_split = finer;
+    }
+    if (best < 0) return;
+    splits_[best] = best_split;
+    size[best] = best_split.largest();
+  }
+}
+
+Index Grid::count() const {
+  Index boxes = 1;
+  for (const Split& split : splits_) boxes *= split.pieces();
+  return boxes;
+}
+
+Coordinates Grid::largest() const {
+  return {splits_[0].largest(), splits_[1].largest(), splits_[2].largest(), splits_[3].largest()};
+}
+
+Box Grid::operator[](Index box) const {
+  Box result;
+  for (int a = kWidth; a >= 0; --a) {
+    const Range range = splits_[a][take_digit(box, splits_[a].pieces())];
+    result.origin[a] = range.begin;
+    result.size[a] = range.size;
+  }
+  return result;
+}
+
+std::string Grid::describe() const {
+  std::string text;
+  for (const Index length : largest()) text += std::to_string(length) + 'x';
+  text.pop_back();
+  return text;
+}
+
+Index wanted_boxes(double cycles, Index tasks_per_box) {
+  const double tasks = std::clamp<double>(cycles / kShortestTaskCycles, 1, kWantedTasks);
+  return ceil_div(static_cast<Index>(tasks), tasks_per_box);
+}
+
+}  // namespace tileconv::cpu

@@ -1,0 +1,37 @@
+// What a driver is given. Each driver has two entry points: one describes its tiles, one runs them.
+#pragma once
+
+#include "core/plan.h"
+#include "cpu/correlation.h"
+#include "cpu/kernels.h"
+
+namespace tileconv::cpu {
+
+struct Job {
+  const Kernels& kernels;
+  // For a weight gradient, the forward pass's: `output` is read, `weights` and `bias` are written.
+  Correlation correlation;
+  Lanes lanes = Lanes::channels;
+  double cycles = 0;  // The planner's estimate.
+
+  Blocking blocking() const { return blocking_for(lanes, kernels.lanes); }
+  Index element_bytes() const { return tileconv::element_bytes(kernels.dtype); }
+  bool has_compute_type(const View& view) const { return view.data.dtype == kernels.dtype; }
+  bool planar() const {
+    return !correlation.input.channels_last() || !correlation.output.channels_last();
+  }
+};
+
+struct Driver {
+  // Fills in all but the family and the reason.
+  Plan (*describe)(const Job& job);
+  // False if it met a NaN or an infinity that it may have spread. The result is then undefined.
+  bool (*run)(const Job& job, int threads);
+};
+
+extern const Driver kDirectCorrelate;
+extern const Driver kDirectReduce;
+extern const Driver kWinogradCorrelate;
+extern const Driver kWinogradReduce;
+
+}  // namespace tileconv::cpu

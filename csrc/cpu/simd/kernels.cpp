@@ -1,0 +1,101 @@
+// Fills the Kernels tables of one instruction set.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/copy.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/winograd.h"
+
+namespace tileconv::cpu::TILECONV_TARGET {
+namespace {
+
+template <class T>
+void sum(const Sum& task) {
+  constexpr int kChains = 4;  // Hides the latency of an addition.
+  for (Index v = 0; v < task.vectors; ++v) {
+    const T* from = static_cast<const T*>(task.from) + v * task.from_stride;
+    T* to = static_cast<T*>(task.to) + v * task.to_stride;
+    Vector<T> chains[kChains] = {};
+    Index term = 0;
+    for (; term + kChains <= task.terms; term += kChains) {
+      TILECONV_UNROLL
+      for (int i = 0; i < kChains; ++i) chains[i] += load(from + (term + i) * task.term_stride);
+    }
+    for (; term < task.terms; ++term) chains[0] += load(from + term * task.term_stride);
+    store(to, load(to) + ((chains[0] + chains[1]) + (chains[2] + chains[3])));
+  }
+}
+
+template <class T>
+bool add_lanes(const void* vectors, void* to, Index count) {
+  bool finite = true;
+  for (Index i = 0; i < count; ++i) {
+    const T total = sum_of_lanes<T>(load(static_cast<const T*>(vectors) + i * kLanes<T>));
+    static_cast<T*>(to)[i] += total;
+    finite &= total * T{0} == 0;
+  }
+  return finite;
+}
+
+template <class T>
+double spin_fma(Index rounds) {
+  constexpr int kChains = kVectorRegisters - 4;
+  volatile T opaque = 0.5;  // The compiler can neither fold the loop nor drop it.
+  const Vector<T> half = splat<T>(opaque);
+  Vector<T> chains[kChains];
+  TILECONV_UNROLL
+  for (int i = 0; i < kChains; ++i) chains[i] = splat<T>(opaque);
+  for (Index round = 0; round < rounds; ++round) {
+    TILECONV_UNROLL
+    for (int i = 0; i < kChains; ++i) chains[i] = fma(chains[i], half, half);
+  }
+  TILECONV_UNROLL
+  for (int i = 0; i < kChains; ++i) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) opaque = chains[i][lane];
+  }
+  return 2.0 * static_cast<double>(rounds) * kChains * kLanes<T>;
+}
+
+template <class T, class Stored>
+constexpr void add_format(Kernels& kernels, DType dtype) {
+  kernels.load[static_cast<int>(dtype)] = kCopyKernels<T, Stored, T>;
+  kernels.store[static_cast<int>(dtype)] = kCopyKernels<T, T, Stored>;
+}
+
+template <class T, int kCount = kSide - 1>
+constexpr void add_transforms(Kernels& kernels) {
+  kernels.output_transforms[kCount] = kTransformKernels<T, kCount, false>;
+  kernels.weight_transforms[kCount] = kTransformKernels<T, kCount, true>;
+  if constexpr (kCount > 2) add_transforms<T, kCount - 1>(kernels);
+}
+
+template <class T>
+constexpr Kernels make_kernels(DType dtype) {
+  Kernels kernels{};
+  kernels.dtype = dtype;
+  kernels.lanes = kLanes<T>;
+  kernels.tile_rows = kTileRows;
+  kernels.tile_columns = kTileColumns;
+  kernels.multiply = multiply<T>;
+  kernels.sum = sum<T>;
+  kernels.add_lanes = add_lanes<T>;
+  kernels.zero = zero<T>;
+  add_format<T, T>(kernels, dtype);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    add_format<T, BFloat16>(kernels, DType::bfloat16);
+    add_format<T, Float16>(kernels, DType::float16);
+  }
+  kernels.expand_input = expand<T, InputRule<T>>;
+  add_transforms<T>(kernels);
+  kernels.spin_fma = spin_fma<T>;
+  return kernels;
+}
+
+}  // namespace
+
+// Filled at compile time: a constructor would run at load, also on a CPU without these
+// instructions.
+extern const InstructionSet kInstructionSet;
+constinit const InstructionSet kInstructionSet = {make_kernels<float>(DType::float32),
+                                                  make_kernels<double>(DType::float64)};
+
+}  // namespace tileconv::cpu::TILECONV_TARGET

@@ -1,0 +1,195 @@
+// The micro-kernel, and the loops that cut a Product into register tiles. kernels.h has the
+// contract.
+#pragma once
+
+#include <utility>
+
+#include "cpu/kernels.h"
+#include "cpu/simd/convert.h"
+
+namespace tileconv::cpu::TILECONV_TARGET {
+
+// Each row and column of a register tile keeps a pointer, and x86 has ten registers to spare.
+#if defined(__aarch64__)
+inline constexpr int kPointerRegisters = 11;
+#else
+inline constexpr int kPointerRegisters = 10;
+#endif
+inline constexpr int kMaxTileSide = kPointerRegisters - 1;
+
+// Beside the sums, the shorter side stays in registers and the longer one passes through one.
+constexpr bool tile_fits(Index rows, Index columns) {
+  return rows + columns <= kPointerRegisters &&
+         rows * columns + smaller(rows, columns) + 1 <= kVectorRegisters;
+}
+
+constexpr Index longest_side_beside(Index side) {
+  Index other = kMaxTileSide;
+  while (other > 0 && !tile_fits(side, other)) --other;
+  return other;
+}
+
+// 6 x 2 vectors on AVX2, 6 x 4 on AVX-512 and 8 x 3 on NEON.
+inline constexpr Index kTileColumns = kVectorRegisters == 16 ? 2 : (kVectorBytes == 16 ? 3 : 4);
+inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
+
+// Steps that are summed in registers before they join c. This keeps their part of b in L1, and
+// rounding errors grow far more slowly than in one long sum.
+inline constexpr Index kStepBlock = 288;
+// Up to this size, all of b stays in L1 while the rows pass by, and c is written in order.
+inline constexpr Index kResidentBytes = 16 << 10;
+
+template <class T, bool kLanesInA, int kRows, int kColumns>
+void multiply_tile(const Product& product, Index first_row, Index first_column) {
+  using V = Vector<T>;
+  const Line* rows = product.rows + first_row;
+  const Line* columns = product.columns + first_column;
+  const T* a[kRows];
+  const T* b[kColumns];
+  V sums[kRows][kColumns];
+  TILECONV_UNROLL
+  for (int j = 0; j < kColumns; ++j) b[j] = static_cast<const T*>(product.b) + columns[j].in;
+  TILECONV_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    a[r] = static_cast<const T*>(product.a) + rows[r].in;
+    TILECONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      sums[r][j] = V{};
+      if (!kLanesInA)
+        __builtin_prefetch(static_cast<T*>(product.c) + rows[r].out + columns[j].out, 1);
+    }
+  }
+
+  const auto load_a = [](const T* from) { return kLanesInA ? load(from) : splat(*from); };
+  const Step* const end = product.steps + product.step_count;
+#pragma GCC unroll 2
+  for (const Step* step = product.steps; step != end; ++step) {
+    const Step at = *step;
+    if constexpr (kColumns <= kRows) {
+      V held[kColumns];
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) held[j] = load(b[j] + at.b);
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const V passing = load_a(a[r] + at.a);
+        TILECONV_UNROLL
+        for (int j = 0; j < kColumns; ++j) sums[r][j] = fma(passing, held[j], sums[r][j]);
+      }
+    } else {
+      V held[kRows];
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) held[r] = load_a(a[r] + at.a);
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        const V passing = load(b[j] + at.b);
+        TILECONV_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[r][j] = fma(held[r], passing, sums[r][j]);
+      }
+    }
+  }
+
+  // Keeps the compiler from computing the addresses of c early, and spilling them round the loop.
+  asm volatile("" ::: "memory");
+  T* const c = static_cast<T*>(product.c);
+  const T* const bias = static_cast<const T*>(product.bias);
+  const Index bias_stride = product.bias_stride;
+  const auto finish = [&](auto total) __attribute__((always_inline)) {
+    T* c_columns[kColumns];
+    TILECONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) c_columns[j] = c + columns[j].out;
+    TILECONV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Index row = rows[r].out;
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        store(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j));
+      }
+    }
+  };
+  if (product.start == Start::zero) {
+    finish([](V sum, const T*, int, int) { return sum; });
+  } else if (product.start == Start::previous) {
+    finish([](V sum, const T* at, int, int) { return sum + load(at); });
+  } else if (kLanesInA || product.start == Start::column_bias) {
+    finish([&](V sum, const T*, int, int j) {
+      return sum + load(bias + (first_column + j) * bias_stride);
+    });
+  } else {
+    finish([&](V sum, const T*, int r, int) { return sum + bias[(first_row + r) * bias_stride]; });
+  }
+}
+
+using TileKernel = void (*)(const Product&, Index, Index);
+
+template <class T, bool kLanesInA, int kRows, int kColumns>
+constexpr TileKernel tile_kernel_or_null() {
+  if constexpr (tile_fits(kRows, kColumns) && (!kLanesInA || kColumns <= kTileColumns)) {
+    return multiply_tile<T, kLanesInA, kRows, kColumns>;
+  }
+  return nullptr;
+}
+
+template <class T, bool kLanesInA, int... kIndex>
+TileKernel tile_kernel(Index rows, Index columns, std::integer_sequence<int, kIndex...> /*all*/) {
+  static constexpr TileKernel kTable[] = {
+      tile_kernel_or_null<T, kLanesInA, kIndex / kMaxTileSide + 1, kIndex % kMaxTileSide + 1>()...};
+  return kTable[(rows - 1) * kMaxTileSide + columns - 1];
+}
+
+// Cuts a length into pieces of at most `most` that differ by at most one: a last piece of one row
+// would take nearly as long as a full one.
+struct EvenPieces {
+  Index size;        // Of the longer pieces, which come first.
+  Index longer_end;  // Where they end.
+  TILECONV_INLINE EvenPieces(Index length, Index most) : size(length), longer_end(most) {
+    if (length <= most) return;
+    const Index count = (length + most - 1) / most;
+    size = (length + count - 1) / count;
+    longer_end = (length - count * (size - 1)) * size;
+  }
+  TILECONV_INLINE Index at(Index position) const { return position < longer_end ? size : size - 1; }
+};
+
+template <class T, bool kLanesInA>
+void multiply_block(const Product& product) {
+  const Index row_count = product.row_count;
+  const Index column_count = product.column_count;
+  Index most_columns = kTileColumns;
+  if (!kLanesInA && row_count < kTileRows) {
+    most_columns = longest_side_beside(row_count);
+  } else if (!kLanesInA && kTileColumns == 2 && column_count % 2 != 0) {
+    most_columns = 3;  // A lone column would need a load for each FMA.
+  }
+  const EvenPieces columns(column_count, most_columns);
+  const EvenPieces rows(row_count, longest_side_beside(columns.size));
+  const auto run_tile = [&](Index r, Index j) {
+    constexpr std::make_integer_sequence<int, kMaxTileSide * kMaxTileSide> kAll;
+    tile_kernel<T, kLanesInA>(rows.at(r), columns.at(j), kAll)(product, r, j);
+  };
+  if (product.step_count * column_count * kVectorBytes <= kResidentBytes) {
+    for (Index r = 0; r < row_count; r += rows.at(r)) {
+      for (Index j = 0; j < column_count; j += columns.at(j)) run_tile(r, j);
+    }
+  } else {
+    for (Index j = 0; j < column_count; j += columns.at(j)) {
+      for (Index r = 0; r < row_count; r += rows.at(r)) run_tile(r, j);
+    }
+  }
+}
+
+template <class T>
+void multiply(const Product& product) {
+  if (product.row_count == 0 || product.column_count == 0) return;
+  const EvenPieces steps(product.step_count, kStepBlock);
+  Product block = product;
+  Index done = 0;
+  do {  // Without steps, c still gets its start.
+    block.steps = product.steps + done;
+    block.step_count = steps.at(done);
+    (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(block);
+    block.start = Start::previous;
+    done += block.step_count;
+  } while (done < product.step_count);
+}
+
+}  // namespace tileconv::cpu::TILECONV_TARGET

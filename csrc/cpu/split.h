@@ -1,0 +1,75 @@
+// Cutting ranges of work into pieces.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+
+#include "core/index.h"
+
+namespace tileconv::cpu {
+
+// Every plan offers this many tasks, unless they would be too short to be worth a thread.
+inline constexpr Index kWantedTasks = 64;
+
+struct Range {
+  Index begin = 0;
+  Index size = 0;
+  Index end() const { return begin + size; }
+  bool operator==(const Range&) const = default;
+};
+
+// One of `pieces` ranges that cover `total` and differ in size by at most one.
+inline Range even_piece(Index total, Index pieces, Index piece) {
+  const Index size = total / pieces;
+  const Index longer = total % pieces;
+  return {piece * size + std::min(piece, longer), size + (piece < longer ? 1 : 0)};
+}
+
+// Calls visit(slice) for slices of `size` that cover the range.
+template <class Visit>
+void for_each_slice(Range range, Index size, Visit visit) {
+  for (Index begin = range.begin; begin < range.end(); begin += size) {
+    visit(Range{begin, std::min(size, range.end() - begin)});
+  }
+}
+
+// Even pieces that begin at multiples of `unit`. An empty total still has one piece.
+class Split {
+ public:
+  Split() = default;
+  // The fewest pieces of at most `most`, or of one unit if that is more.
+  Split(Index total, Index unit, Index most = std::numeric_limits<Index>::max())
+      : total_(total),
+        unit_(unit),
+        units_(std::max<Index>(1, ceil_div(total, unit))),
+        pieces_(ceil_div(units_, std::max<Index>(1, most / unit))) {}
+
+  Index pieces() const { return pieces_; }
+  Index finest_pieces() const { return units_; }
+  Index largest() const { return std::min(total_, ceil_div(units_, pieces_) * unit_); }
+  Range operator[](Index piece) const {
+    const Range units = even_piece(units_, pieces_, piece);
+    const Index begin = units.begin * unit_;
+    return {begin, std::min(total_, units.end() * unit_) - begin};
+  }
+
+  // Cuts the splits finer until `tasks` times their pieces keep the threads evenly busy. Only for
+  // splits of the result: those leave the order of each sum, and so every bit, as it is.
+  static void share_out(int threads, Index tasks, std::initializer_list<Split*> splits);
+
+ private:
+  Index total_ = 0;
+  Index unit_ = 1;
+  Index units_ = 1;
+  Index pieces_ = 1;
+};
+
+// Takes the next digit off a task number.
+inline Index take_digit(Index& number, Index base) {
+  const Index digit = number % base;
+  number /= base;
+  return digit;
+}
+
+}  // namespace tileconv::cpu

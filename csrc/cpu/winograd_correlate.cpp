@@ -1,0 +1,311 @@
+// Correlates by Winograd's method. A task transforms a box of the input, for all its channels.
+// Then, slice by slice of the output channels, it multiplies point by point and transforms back.
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+#include "cpu/winograd_tiles.h"
+
+namespace tileconv::cpu {
+namespace {
+
+// Transformed weights, four times as many, are shared if this many boxes use them and they fit L3.
+constexpr Index kBoxesToShare = 3;
+constexpr Index kSharedBytes = 7 << 20;
+// With shared weights, the points of a box should stay in L2, but have enough rows for each weight.
+constexpr Index kPointBytes = 512 << 10;
+constexpr Index kLeastSquares = 32;
+// Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
+constexpr Index kMostSquares = 128;
+constexpr Index kMostPointBytes = 5 << 20;
+constexpr Index kChunkTerms = 64;
+
+enum Buffer : std::uint8_t {
+  kStaging,
+  kInputPoints,
+  kOutputPoints,
+  kWeights,
+  kWeightPoints,
+  kBias
+};
+
+Index square_bytes(const Job& job, Index channels) {
+  const Blocking blocks = job.blocking();
+  return kPoints * round_up(channels, blocks.channel_unit()) * blocks.group_unit() *
+         job.element_bytes();
+}
+
+bool weights_fit(const Job& job, const SquareShape& shape) {
+  const Correlation& correlation = job.correlation;
+  const Index groups = ceil_div(correlation.output.groups, job.blocking().group_unit());
+  return square_bytes(job, correlation.output.channels) * groups * correlation.input.channels *
+             shape.part_count() * correlation.axes[0].taps * volume(correlation.phase_counts()) <=
+         kSharedBytes;
+}
+
+WinogradTiles choose_tiles(const Job& job) {
+  constexpr Index kSliceChannels = 64;
+  const Correlation& correlation = job.correlation;
+  const SquareShape shape = *square_shape(correlation);
+  const Index bytes = square_bytes(job, correlation.input.channels) * shape.part_count() +
+                      square_bytes(job, std::min(correlation.output.channels, kSliceChannels));
+  Index squares = std::clamp<Index>(kMostPointBytes / bytes, 1, kMostSquares);
+  if (weights_fit(job, shape))
+    squares = std::min(squares, std::max(kPointBytes / bytes, kLeastSquares));
+  const Index tasks = ceil_div(correlation.output.groups, job.blocking().group_unit()) *
+                      ceil_div(correlation.output.channels, kSliceChannels);
+  // Rather fewer tasks than boxes whose weights cost more to fetch than to use.
+  const Index most_boxes = volume(shape.extents) * shape.sheet_count() / kLeastSquares;
+  return {job, squares, std::min(wanted_boxes(job.cycles, tasks), most_boxes)};
+}
+
+struct Tiling {
+  explicit Tiling(const Job& job);
+  Index boxes() const { return tiles.grid().count() * tiles.shape().sheet_count(); }
+  Index slices() const { return ceil_div(correlation.output.channels, slice); }
+  // One set of transformed weights for each phase, block of groups and slice.
+  Index weight_sets() const {
+    return volume(correlation.phase_counts()) * groups.pieces() * slices();
+  }
+  BufferSizes shared_sizes() const {
+    return {shared_weights ? weight_sets() * kPoints * weight_point_stride : 0};
+  }
+  BufferSizes thread_sizes() const {
+    return {tiles.staged_elements(),
+            input.elements(),
+            output.elements(),
+            weights.elements,
+            shared_weights ? 0 : kPoints * weight_point_stride,
+            term_stride};
+  }
+
+  const Job& job;
+  const Correlation& correlation;
+  const WinogradTiles tiles;
+  Index slice, chunk;
+  Split groups, outputs;
+  bool shared_weights;
+  PointLayout input, output;
+  TileLayout weights;  // A chunk and a slice, before their transform.
+  // A point's weights are [term][block of the slice][lane], which the product reads in order.
+  Index term_stride, weight_point_stride;
+};
+
+Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation), tiles(choose_tiles(job)) {
+  const Blocking blocks = job.blocking();
+  const DType dtype = job.kernels.dtype;
+  const SquareShape& shape = tiles.shape();
+  const Index channels = correlation.input.channels;
+  slice = tiles.staged_channels(correlation.output.channels);
+  chunk = Split(channels, blocks.channel_unit(), kChunkTerms / tiles.terms_per_channel()).largest();
+  groups = Split(correlation.output.groups, blocks.group_unit(), 1);
+  outputs = Split(correlation.output.channels, slice);
+  shared_weights =
+      weights_fit(job, shape) && boxes() >= kBoxesToShare * volume(correlation.phase_counts());
+  input = tiles.input_points(channels);
+  output = tiles.output_points(slice);
+  const Coordinates phases = correlation.phase_counts();
+  weights = TileLayout(blocks, 1, slice,
+                       {chunk, correlation.weights.size[1],
+                        (shape.taps - 1) * shape.parts[0] * phases[2] + shape.parts[0],
+                        (shape.taps - 1) * shape.parts[1] * phases[3] + shape.parts[1]},
+                       dtype);
+  term_stride = ceil_div(slice, blocks.channel_unit()) * job.kernels.lanes;
+  weight_point_stride = staggered(
+      (shared_weights ? channels : chunk) * tiles.terms_per_channel() * term_stride, dtype);
+}
+
+// Transforms the weights of some input and output channels, in the phase of a place.
+void expand_weights(const Tiling& tiling, const Place& place, Range slice, Range chunk,
+                    Address staging, Address points) {
+  const Kernels& kernels = tiling.job.kernels;
+  const Correlation& correlation = tiling.correlation;
+  const SquareShape& shape = tiling.tiles.shape();
+  Tile tile{tiling.weights, staging};
+  // The taps are staged in ascending order, with zeros where the square is larger than the kernel.
+  Region region = weight_region(correlation.weights, place.groups, slice, chunk);
+  Coordinates first{};
+  Coordinates step{};
+  for (int i = 0; i < 2; ++i) {
+    const AxisPhase& phase = tiling.tiles.phase(place, i);
+    const Index tap_step = phase.tap_step > 0 ? 1 : -correlation.axes[i + 1].phase_count();
+    const Index reach = (shape.taps * shape.parts[i] - 1) * tap_step;
+    region.runs[i + 2] = {phase.first_tap + std::min<Index>(0, reach), std::abs(reach) + 1};
+    first[i + 2] = std::max<Index>(0, -reach);
+    step[i + 2] = tap_step * tile.layout.stride[i + 2];
+  }
+  load_tile(kernels, correlation.weights, region, tile);
+
+  const AxisPhase& depth = correlation.axes[0].phases[0];
+  const Index terms = tiling.tiles.terms_per_channel();
+  for (Index term = 0; term < terms; ++term) {
+    const Index part = term % shape.part_count();
+    first[1] = depth.first_tap + term / shape.part_count() * depth.tap_step;
+    const Address corner = tile.data + dot(first, tile.layout.stride) +
+                           part / shape.parts[1] * step[2] + part % shape.parts[1] * step[kWidth];
+    // The blocks of a slice are the items, so that the points are written in order.
+    kernels.weight_transforms[shape.taps].expand(
+        {.items = ceil_div(slice.size, tile.layout.blocking.channel_unit()),
+         .blocks = chunk.size,
+         .squares = {corner.data, tile.layout.channel_stride, tile.layout.stride[0]},
+         .row_stride = step[2] * shape.parts[0],
+         .column_stride = step[kWidth] * shape.parts[1],
+         .points = {(points + term * tiling.term_stride).data, kernels.lanes,
+                    terms * tiling.term_stride},
+         .point_stride = tiling.weight_point_stride});
+  }
+}
+
+struct Shared {
+  Tiling tiling;
+  std::vector<Step> steps;  // Of all channels if the weights are shared, else of a chunk.
+  Address weights;
+  std::atomic<bool> finite{true};
+
+  Address weight_set(const Place& place, Range slice) const {
+    const Coordinates phases = tiling.correlation.phase_counts();
+    const Index phase = place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
+    const Index group = place.groups.begin / tiling.job.blocking().group_unit();
+    const Index set =
+        (phase * tiling.groups.pieces() + group) * tiling.slices() + slice.begin / tiling.slice;
+    return weights + set * kPoints * tiling.weight_point_stride;
+  }
+};
+
+void expand_shared_weights(const Shared& shared, int threads) {
+  const Tiling& tiling = shared.tiling;
+  const Index channels = tiling.correlation.input.channels;
+  Split inputs(channels, 1, tiling.chunk);
+  threads = threads_for(static_cast<double>(tiling.shared_sizes()[0]) / 4, threads);
+  Split::share_out(threads, tiling.weight_sets(), {&inputs});
+  for_each_task(tiling.weight_sets() * inputs.pieces(), threads, [&](Index task) {
+    const Scratch scratch(Scratch::Kind::thread, {tiling.weights.elements},
+                          tiling.job.kernels.dtype);
+    const Range chunk = inputs[take_digit(task, inputs.pieces())];
+    const Index first = take_digit(task, tiling.slices()) * tiling.slice;
+    const Range slice{first, std::min(tiling.slice, tiling.correlation.output.channels - first)};
+    Place place{tiling.groups[take_digit(task, tiling.groups.pieces())]};
+    place.sheet[1] = take_digit(task, tiling.correlation.axes[2].phase_count());
+    place.sheet[0] = task;
+    expand_weights(tiling, place, slice, chunk, scratch[0],
+                   shared.weight_set(place, slice) +
+                       chunk.begin * tiling.tiles.terms_per_channel() * tiling.term_stride);
+  });
+}
+
+class Worker {
+ public:
+  explicit Worker(Shared& shared)
+      : shared_(shared),
+        tiling_(shared.tiling),
+        tiles_(tiling_.tiles),
+        kernels_(tiling_.job.kernels),
+        scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype) {
+    for (Index block = 0; block < tiling_.term_stride / kernels_.lanes; ++block) {
+      columns_.push_back({block * kernels_.lanes, block * tiling_.output.tile.channel_stride});
+    }
+  }
+
+  void run(Index task) {
+    if (!shared_.finite) return;
+    const Range outputs = tiling_.outputs[take_digit(task, tiling_.outputs.pieces())];
+    const Range groups = tiling_.groups[take_digit(task, tiling_.groups.pieces())];
+    const Place place = tiles_.place(groups, task);
+    const Range channels{0, tiling_.correlation.input.channels};
+    Coordinates stride = tiling_.input.tile.stride;
+    stride[1] *= tiles_.depth_advance();
+    list_positions(place.box.size, stride, tiling_.output.tile.stride, 1, rows_);
+    tiles_.expand_input(place, channels, scratch_[kStaging], tiling_.input, scratch_[kInputPoints]);
+    for_each_slice(outputs, tiling_.slice, [&](Range slice) {
+      if (tiling_.shared_weights) {
+        multiply(shared_.weight_set(place, slice), slice, channels);
+      } else {
+        for_each_slice(channels, tiling_.chunk, [&](Range chunk) {
+          expand_weights(tiling_, place, slice, chunk, scratch_[kWeights], scratch_[kWeightPoints]);
+          multiply(scratch_[kWeightPoints], slice, chunk);
+        });
+      }
+      contract(place, slice);
+    });
+  }
+
+ private:
+  void multiply(Address weights, Range slice, Range channels) const {
+    const Blocking& blocks = tiling_.input.tile.blocking;
+    const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(0, channels.begin);
+    for (Index point = 0; point < kPoints; ++point) {
+      kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
+                         .b = (weights + point * tiling_.weight_point_stride).data,
+                         .c = (scratch_[kOutputPoints] + point * tiling_.output.point_stride).data,
+                         .rows = rows_.data(),
+                         .row_count = std::ssize(rows_),
+                         .columns = columns_.data(),
+                         .column_count = ceil_div(slice.size, blocks.channel_unit()),
+                         .steps = shared_.steps.data(),
+                         .step_count = channels.size * tiles_.terms_per_channel(),
+                         .a_has_lanes = blocks.across_groups,
+                         .start = channels.begin == 0 ? Start::zero : Start::previous});
+    }
+  }
+
+  void contract(const Place& place, Range slice) const {
+    const Correlation& correlation = tiling_.correlation;
+    if (correlation.bias.data) {
+      const TileLayout layout(tiling_.job.blocking(), 1, slice.size, {1, 1, 1, 1}, kernels_.dtype);
+      load_tile(kernels_, correlation.bias, box_region(place.groups, slice),
+                {layout, scratch_[kBias]});
+    }
+    const Tile tile = tiles_.output_tile(place, slice.size, scratch_[kStaging]);
+    tiles_.for_each_output_row(
+        place, slice.size, tile, tiling_.output, scratch_[kOutputPoints], [&](Transform row) {
+          row.start = correlation.bias.data ? Start::column_bias : Start::zero;
+          row.bias = scratch_[kBias].data;
+          if (!kernels_.output_transforms[tiles_.shape().side].contract(row))
+            shared_.finite = false;
+        });
+    store_tile(kernels_, correlation.output, tiles_.output_region(place, slice), tile);
+  }
+
+  Shared& shared_;
+  const Tiling& tiling_;
+  const WinogradTiles& tiles_;
+  const Kernels& kernels_;
+  const Scratch scratch_;
+  std::vector<Line> rows_, columns_;
+};
+
+Plan describe(const Job& job) {
+  const Tiling tiling(job);
+  return {.tiles = tiling.tiles.describe() + ", " + std::to_string(tiling.slice) + " channels out",
+          .tasks = tiling.boxes() * tiling.groups.pieces() * tiling.slices(),
+          .thread_bytes = scratch_bytes(tiling.thread_sizes(), job.kernels.dtype),
+          .shared_bytes = scratch_bytes(tiling.shared_sizes(), job.kernels.dtype)};
+}
+
+bool run(const Job& job, int threads) {
+  Shared shared{Tiling(job)};
+  Tiling& tiling = shared.tiling;
+  const Index channels = tiling.shared_weights ? job.correlation.input.channels : tiling.chunk;
+  for (const Index term : tiling.tiles.list_terms(tiling.input, channels)) {
+    shared.steps.push_back({term, std::ssize(shared.steps) * tiling.term_stride});
+  }
+  std::optional<Scratch> weights;
+  if (tiling.shared_weights) {
+    shared.weights =
+        weights.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
+    expand_shared_weights(shared, threads);
+  }
+  const Index places = tiling.boxes() * tiling.groups.pieces();
+  Split::share_out(threads, places, {&tiling.outputs});
+  run_tasks<Worker>(places * tiling.outputs.pieces(), threads, shared);
+  return shared.finite;
+}
+
+}  // namespace
+
+const Driver kWinogradCorrelate = {describe, run};
+
+}  // namespace tileconv::cpu

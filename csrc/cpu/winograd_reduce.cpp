@@ -1,0 +1,186 @@
+// The weight gradient by Winograd's method. For each point, a product sums over the squares of a
+// box. Its result is transformed back at once and added to the weights, so that the sums that a
+// task keeps are no larger than those of the direct method.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/reduce.h"
+#include "cpu/winograd_tiles.h"
+
+namespace tileconv::cpu {
+namespace {
+
+// The steps of a product, over which its transform back is spread.
+constexpr Index kMostSquares = 96;
+constexpr Index kInputPointBytes = 7 << 19;
+constexpr Index kMostOutputs = 1024;
+// The rows of a product, whose results stay in L2.
+constexpr Index kSliceTerms = 48;
+constexpr Index kShortestChunk = 2048;
+
+enum Buffer : std::uint8_t { kStaging, kInputPoints, kOutputPoints, kWeightPoints };
+
+Reduction split_reduction(const Job& job) {
+  const SquareShape shape = *square_shape(job.correlation);
+  const Blocking blocks = job.blocking();
+  Reduction reduction{.taps = {job.correlation.axes[0].taps, shape.taps * shape.parts[0],
+                               shape.taps * shape.parts[1]},
+                      .groups = Split(job.correlation.output.groups, blocks.group_unit(), 1),
+                      .shortest_chunk = kShortestChunk};
+  const Index squares = std::min(kMostSquares, volume(shape.extents));
+  const Index channel_bytes = kPoints * squares * shape.part_count() * blocks.group_unit() *
+                              job.element_bytes() * (reduction.taps[0] > 1 ? 2 : 1);
+  const Index unit = blocks.across_groups ? job.kernels.tile_columns : 2 * blocks.lanes;
+  split_weights(job, unit, kMostOutputs, unit, kInputPointBytes / channel_bytes, reduction);
+  return reduction;
+}
+
+Index wanted_boxes_of(const Job& job, const Reduction& reduction) {
+  const Index pieces = reduction.groups.finest_pieces() * reduction.outputs.finest_pieces() *
+                       reduction.inputs.finest_pieces();
+  return std::min(wanted_boxes(job.cycles, pieces),
+                  volume(job.correlation.extents()) / kShortestChunk);
+}
+
+struct Tiling {
+  explicit Tiling(const Job& job)
+      : job(job),
+        reduction(split_reduction(job)),
+        tiles(job, kMostSquares, wanted_boxes_of(job, reduction)),
+        output_slice(tiles.staged_channels(job.correlation.output.channels)),
+        input_slice(Split(reduction.inputs.largest(), 1, kSliceTerms / tiles.terms_per_channel())
+                        .largest()),
+        input(tiles.input_points(reduction.inputs.largest())),
+        output(tiles.output_points(output_slice)),
+        term_stride(ceil_div(output_slice, job.blocking().channel_unit()) * job.kernels.lanes),
+        weight_point_stride(
+            staggered(input_slice * tiles.terms_per_channel() * term_stride, job.kernels.dtype)) {
+    reduction.boxes = tiles.grid().count() * tiles.shape().sheet_count();
+    reduction.buffers = {tiles.staged_elements(), input.elements(), output.elements(),
+                         kPoints * weight_point_stride};
+  }
+
+  const Job& job;
+  Reduction reduction;
+  const WinogradTiles tiles;
+  const Index output_slice, input_slice;
+  const PointLayout input, output;
+  // A point's products are [term][block of the slice][lane].
+  const Index term_stride, weight_point_stride;
+};
+
+class Reducer final : public BoxReducer {
+ public:
+  Reducer(const Tiling& tiling, const Scratch& scratch)
+      : tiling_(tiling), tiles_(tiling.tiles), kernels_(tiling.job.kernels), scratch_(scratch) {
+    const Index terms_in_slice = tiling.input_slice * tiles_.terms_per_channel();
+    for (const Index term : tiles_.list_terms(tiling.input, tiling.reduction.inputs.largest())) {
+      rows_.push_back({term, std::ssize(rows_) % terms_in_slice * tiling.term_stride});
+    }
+    for (Index block = 0; block < tiling.term_stride / kernels_.lanes; ++block) {
+      columns_.push_back({block * tiling.output.tile.channel_stride, block * kernels_.lanes});
+    }
+  }
+
+  bool add(Index box, const WeightPiece& piece, Start start) override {
+    const Place place = tiles_.place(piece.groups, box);
+    Coordinates stride = tiling_.input.tile.stride;
+    stride[1] *= tiles_.depth_advance();
+    list_positions(place.box.size, stride, tiling_.output.tile.stride, 1, steps_);
+    tiles_.expand_input(place, piece.inputs, scratch_[kStaging], tiling_.input,
+                        scratch_[kInputPoints]);
+    bool finite = true;
+    for_each_slice(piece.outputs, tiling_.output_slice, [&](Range outputs) {
+      expand_output(place, outputs, piece);
+      const Index blocks = ceil_div(outputs.size, tiling_.job.blocking().channel_unit());
+      for_each_slice({0, piece.inputs.size}, tiling_.input_slice, [&](Range inputs) {
+        multiply(inputs, blocks);
+        const Tile sums =
+            piece.weights.from(0, outputs.begin - piece.outputs.begin, {inputs.begin});
+        finite &= contract(sums, inputs.size, blocks, start);
+      });
+    });
+    return finite;
+  }
+
+ private:
+  void expand_output(const Place& place, Range outputs, const WeightPiece& piece) const {
+    const Index side = tiles_.shape().side;
+    const Tile tile = tiles_.output_tile(place, outputs.size, scratch_[kStaging]);
+    load_tile(kernels_, tiling_.job.correlation.output, tiles_.output_region(place, outputs), tile);
+    if (piece.bias.data) {
+      add_to_bias(kernels_, tile, volume(place.box.size) * side * side, 1, outputs.size,
+                  piece.bias.from(0, outputs.begin - piece.outputs.begin));
+    }
+    tiles_.for_each_output_row(place, outputs.size, tile, tiling_.output, scratch_[kOutputPoints],
+                               kernels_.output_transforms[side].expand);
+  }
+
+  void multiply(Range inputs, Index blocks) const {
+    const Index terms = tiles_.terms_per_channel();
+    for (Index point = 0; point < kPoints; ++point) {
+      kernels_.multiply({.a = (scratch_[kInputPoints] + point * tiling_.input.point_stride).data,
+                         .b = (scratch_[kOutputPoints] + point * tiling_.output.point_stride).data,
+                         .c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data,
+                         .rows = rows_.data() + inputs.begin * terms,
+                         .row_count = inputs.size * terms,
+                         .columns = columns_.data(),
+                         .column_count = blocks,
+                         .steps = steps_.data(),
+                         .step_count = std::ssize(steps_),
+                         .a_has_lanes = tiling_.job.blocking().across_groups});
+    }
+  }
+
+  bool contract(const Tile& sums, Index channels, Index blocks, Start start) const {
+    const SquareShape& shape = tiles_.shape();
+    const Coordinates& stride = sums.layout.stride;
+    const Index terms = tiles_.terms_per_channel();
+    bool finite = true;
+    for (Index term = 0; term < terms; ++term) {
+      const Index part = term % shape.part_count();
+      const Coordinates corner{0, term / shape.part_count(), part / shape.parts[1],
+                               part % shape.parts[1]};
+      // The blocks of a slice are the items, so that the points are read in order.
+      finite &= kernels_.weight_transforms[shape.taps].contract(
+          {.items = blocks,
+           .blocks = channels,
+           .squares = {(sums.data + dot(corner, stride)).data, sums.layout.channel_stride,
+                       stride[0]},
+           .row_stride = stride[2] * shape.parts[0],
+           .column_stride = stride[kWidth] * shape.parts[1],
+           .points = {(scratch_[kWeightPoints] + term * tiling_.term_stride).data, kernels_.lanes,
+                      terms * tiling_.term_stride},
+           .point_stride = tiling_.weight_point_stride,
+           .start = start});
+    }
+    return finite;
+  }
+
+  const Tiling& tiling_;
+  const WinogradTiles& tiles_;
+  const Kernels& kernels_;
+  const Scratch& scratch_;
+  std::vector<Line> rows_, columns_;
+  std::vector<Step> steps_;
+};
+
+Plan describe(const Job& job) {
+  const Tiling tiling(job);
+  Plan plan = describe_reduction(job, tiling.reduction);
+  plan.tiles = tiling.tiles.describe() + ", " + plan.tiles;
+  return plan;
+}
+
+bool run(const Job& job, int threads) {
+  const Tiling tiling(job);
+  return run_reduction(job, tiling.reduction, threads, [&tiling](const Scratch& scratch) {
+    return std::make_unique<Reducer>(tiling, scratch);
+  });
+}
+
+}  // namespace
+
+const Driver kWinogradReduce = {describe, run};
+
+}  // namespace tileconv::cpu

@@ -1,0 +1,197 @@
+#include "cpu/winograd_tiles.h"
+
+#include <algorithm>
+
+#include "cpu/scratch.h"
+
+namespace tileconv::cpu {
+namespace {
+
+constexpr Index kStagedChannels = 64;
+constexpr Index kMostParts = 2;
+constexpr Index kMostSheets = 64;
+
+Index dilation_of(const PhasedAxis& axis) {
+  Index dilation = 1;
+  for (const AxisPhase& phase : axis.phases) {
+    if (phase.axis.kernel > 1) dilation = phase.axis.dilation;
+  }
+  return dilation;
+}
+
+}  // namespace
+
+std::optional<SquareShape> square_shape(const Correlation& correlation) {
+  const PhasedAxis& depth = correlation.axes[0];
+  if (depth.phase_count() > 1 || depth.taps == 0 || depth.taps >= kSide) return std::nullopt;
+  if (correlation.input.channels == 0) return std::nullopt;
+  SquareShape shape{.extents = correlation.extents()};
+  for (int i = 0; i < 2; ++i) {
+    const PhasedAxis& axis = correlation.axes[i + 1];
+    const Index dilation = dilation_of(axis);
+    const Index pieces = axis.stride() * axis.phase_count();
+    if (pieces > kMostParts || (pieces > 1 && dilation > 1)) return std::nullopt;
+    Index taps = 0;
+    for (const AxisPhase& phase : axis.phases) {
+      const bool evenly_dealt =
+          phase.axis.kernel == 1 || std::abs(phase.tap_step) == axis.phase_count();
+      if (phase.axis.kernel == 0 || !evenly_dealt) return std::nullopt;
+      taps = std::max(taps, ceil_div(phase.axis.kernel, axis.stride()));
+    }
+    if (taps < 2 || taps >= kSide || dilation > std::min(kMostSheets, axis.length())) {
+      return std::nullopt;
+    }
+    shape.taps = std::max(shape.taps, taps);
+    shape.parts[i] = axis.stride();
+    shape.sheets[i] = dilation * axis.phase_count();
+  }
+  shape.side = kSide + 1 - shape.taps;
+  for (int i = 0; i < 2; ++i) {
+    shape.extents[i + 2] = ceil_div(correlation.output.size[i + 2], shape.sheets[i] * shape.side);
+  }
+  return shape;
+}
+
+PointLayout::PointLayout(const TileLayout& tile, Index parts, DType dtype)
+    : tile(tile), point_stride(staggered(parts * tile.elements, dtype)) {}
+
+WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
+    : job_(job), shape_(*square_shape(job.correlation)) {
+  const PhasedAxis& depth = job.correlation.axes[0];
+  const auto side = static_cast<double>(shape_.side);
+  grid_ = Grid({.extents = shape_.extents,
+                .staged =
+                    [&](Coordinates box) {
+                      box[1] = AxisHalo::size_at_most(depth, box[1], false);
+                      return Coordinates{box[0], box[1], (box[2] - 1) * shape_.side + kSide,
+                                         (box[3] - 1) * shape_.side + kSide};
+                    },
+                // The depth's halo is transformed too, so it counts.
+                .staged_cost = depth.taps > 1 ? 1 / (3 * side * side) : 0,
+                .own_cost = depth.taps > 1 ? 1.0 / 3 : 1,
+                .budget = static_cast<double>(squares),
+                .wanted_boxes = ceil_div(wanted_boxes, shape_.sheet_count()),
+                .planar = job.planar()});
+  depth_ = AxisHalo(depth, grid_.largest()[1], false);
+}
+
+std::string WinogradTiles::describe() const {
+  const auto square = [](Index side) { return std::to_string(side) + "x" + std::to_string(side); };
+  return grid_.describe() + " squares of F(" + square(shape_.side) + ", " + square(shape_.taps) +
+         ")";
+}
+
+Place WinogradTiles::place(Range groups, Index box) const {
+  Place place{groups};
+  place.sheet[1] = take_digit(box, shape_.sheets[1]);
+  place.sheet[0] = take_digit(box, shape_.sheets[0]);
+  place.box = grid_[box];
+  return place;
+}
+
+const AxisPhase& WinogradTiles::phase(const Place& place, int axis) const {
+  const PhasedAxis& along = job_.correlation.axes[axis + 1];
+  return along.phases[place.sheet[axis] % along.phase_count()];
+}
+
+Index WinogradTiles::staged_channels(Index channels) const {
+  const Blocking blocks = job_.blocking();
+  return Split(channels, blocks.channel_unit(),
+               blocks.across_groups ? 2 * job_.kernels.tile_columns : kStagedChannels)
+      .largest();
+}
+
+Coordinates WinogradTiles::staged_size(Coordinates squares) const {
+  squares[1] = depth_.size();
+  for (int i = 0; i < 2; ++i) {
+    squares[i + 2] = ((squares[i + 2] - 1) * shape_.side + kSide) * shape_.parts[i];
+  }
+  return squares;
+}
+
+Index WinogradTiles::staged_elements() const {
+  const Correlation& correlation = job_.correlation;
+  const Index channels = std::max(staged_channels(correlation.input.channels),
+                                  staged_channels(correlation.output.channels));
+  return TileLayout(job_.blocking(), 1, channels, staged_size(grid_.largest()), job_.kernels.dtype)
+      .elements;
+}
+
+PointLayout WinogradTiles::input_points(Index channels) const {
+  Coordinates size = grid_.largest();
+  size[1] = depth_.size();
+  return {TileLayout(job_.blocking(), 1, channels, size, job_.kernels.dtype), shape_.part_count(),
+          job_.kernels.dtype};
+}
+
+PointLayout WinogradTiles::output_points(Index channels) const {
+  return {TileLayout(job_.blocking(), 1, channels, grid_.largest(), job_.kernels.dtype), 1,
+          job_.kernels.dtype};
+}
+
+std::vector<Index> WinogradTiles::list_terms(const PointLayout& input, Index channels) const {
+  const Axis& depth = job_.correlation.axes[0].phases[0].axis;
+  std::vector<Index> terms;
+  terms.reserve(channels * terms_per_channel());
+  for (Index tap = 0; tap < depth.kernel; ++tap) {
+    for (Index part = 0; part < shape_.part_count(); ++part) {
+      terms.push_back(depth_.locate(shift_of(depth, tap)) * input.tile.stride[1] +
+                      part * input.tile.elements);
+    }
+  }
+  for (Index channel = 1; channel < channels; ++channel) {
+    const Index offset = input.tile.offset(0, channel);
+    for (Index i = 0; i < terms_per_channel(); ++i) terms.push_back(terms[i] + offset);
+  }
+  return terms;
+}
+
+void WinogradTiles::expand_input(const Place& place, Range channels, Address staging,
+                                 const PointLayout& layout, Address points) const {
+  const Correlation& correlation = job_.correlation;
+  const Box& box = place.box;
+  const Coordinates size = staged_size(box.size);
+  const Index together = staged_channels(correlation.input.channels);
+  const Tile tile{TileLayout(job_.blocking(), 1, together, size, job_.kernels.dtype), staging};
+  Region region = box_region(place.groups, {}, box);
+  for (int i = 0; i < 2; ++i) {
+    const Axis& axis = phase(place, i).axis;
+    const Index dilation = shape_.sheets[i] / correlation.axes[i + 1].phase_count();
+    const Index first_output =
+        place.sheet[i] % dilation + box.origin[i + 2] * shape_.side * dilation;
+    region.runs[i + 2] = {first_output * axis.stride - axis.pad, size[i + 2], dilation};
+  }
+  const Range depths{box.origin[1], box.size[1]};
+  for_each_slice(channels, together, [&](Range some) {
+    region.channels = some;
+    const Address first = points + layout.tile.offset(0, some.begin - channels.begin);
+    depth_.for_each_run(depths, [&](const Run& run) {
+      region.runs[1] = run;
+      load_tile(job_.kernels, correlation.input, region, tile);
+      for (Index part = 0; part < shape_.part_count(); ++part) {
+        const Coordinates corner{0, run.at, part / shape_.parts[1], part % shape_.parts[1]};
+        for_each_row({box.size[0], run.count, box.size[2], box.size[3]}, some.size,
+                     tile.from(0, 0, corner), shape_.parts, layout,
+                     first + part * layout.tile.elements + run.at * layout.tile.stride[1],
+                     job_.kernels.expand_input);
+      }
+    });
+  });
+}
+
+Tile WinogradTiles::output_tile(const Place& place, Index channels, Address staging) const {
+  const Coordinates size = scaled(place.box.size, {1, 1, shape_.side, shape_.side});
+  return {TileLayout(job_.blocking(), 1, channels, size, job_.kernels.dtype), staging};
+}
+
+Region WinogradTiles::output_region(const Place& place, Range channels) const {
+  Region region = box_region(place.groups, channels, place.box);
+  for (int i = 0; i < 2; ++i) {
+    Run& run = region.runs[i + 2];
+    run = {place.sheet[i] + run.first * shape_.side * shape_.sheets[i], run.count * shape_.side,
+           shape_.sheets[i]};
+  }
+  return region;
+}
+
+}  // namespace tileconv::cpu

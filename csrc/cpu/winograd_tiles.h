@@ -1,0 +1,112 @@
+// What the Winograd passes share: the squares of height and width, and the input's transform.
+//
+// A square of `side` outputs and `taps` taps a side takes kPoints multiplications. All else is
+// brought to that form. A stride splits the kernel into parts, which are summed like channels, as
+// are the taps along the depth. A dilation splits the outputs into sheets with dense kernels, and
+// so do the phases of a strided input gradient.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "cpu/grid.h"
+#include "cpu/halo.h"
+#include "cpu/job.h"
+
+namespace tileconv::cpu {
+
+struct SquareShape {
+  Index taps = 0, side = 0;
+  std::array<Index, 2> parts{}, sheets{};  // Along the height and the width.
+  Coordinates extents{};                   // Of one sheet: batch, depth, and squares.
+
+  Index part_count() const { return parts[0] * parts[1]; }
+  Index sheet_count() const { return sheets[0] * sheets[1]; }
+};
+
+// Nothing if the correlation doesn't have that form.
+std::optional<SquareShape> square_shape(const Correlation& correlation);
+
+// Transformed tiles: one for each point and part, whose positions are squares.
+struct PointLayout {
+  PointLayout() = default;
+  PointLayout(const TileLayout& tile, Index parts, DType dtype);
+  Index elements() const { return kPoints * point_stride; }
+
+  TileLayout tile;
+  Index point_stride = 0;
+};
+
+// A box of squares in one sheet, for one group or one block of them.
+struct Place {
+  Range groups;
+  std::array<Index, 2> sheet{};
+  Box box;
+};
+
+class WinogradTiles {
+ public:
+  // A box has at most `squares`, and fewer if there wouldn't be `wanted_boxes` of all sheets.
+  WinogradTiles(const Job& job, Index squares, Index wanted_boxes);
+
+  const SquareShape& shape() const { return shape_; }
+  const Grid& grid() const { return grid_; }
+  Index depth_advance() const { return depth_.advance(); }
+  std::string describe() const;
+  // `box` counts the boxes of all sheets.
+  Place place(Range groups, Index box) const;
+  const AxisPhase& phase(const Place& place, int axis) const;
+
+  // Channels that are staged, or multiplied, together.
+  Index staged_channels(Index channels) const;
+  Index staged_elements() const;
+  PointLayout input_points(Index channels) const;
+  PointLayout output_points(Index channels) const;
+  // For each channel, part and tap along the depth, its offset in the input's points.
+  std::vector<Index> list_terms(const PointLayout& input, Index channels) const;
+  Index terms_per_channel() const { return shape_.part_count() * job_.correlation.axes[0].taps; }
+
+  void expand_input(const Place& place, Range channels, Address staging, const PointLayout& layout,
+                    Address points) const;
+
+  // The outputs of a place, as a tile in `staging`, and the region of the tensor that they are.
+  Tile output_tile(const Place& place, Index channels, Address staging) const;
+  Region output_region(const Place& place, Range channels) const;
+  // Calls transform(t) for batches that cover the squares of a tile of outputs.
+  template <class Visit>
+  void for_each_output_row(const Place& place, Index channels, const Tile& tile,
+                           const PointLayout& layout, Address points, Visit transform) const {
+    for_each_row(place.box.size, channels, tile, {1, 1}, layout, points, transform);
+  }
+
+ private:
+  Coordinates staged_size(Coordinates squares) const;
+
+  template <class Visit>
+  void for_each_row(const Coordinates& squares, Index channels, const Tile& tile,
+                    const std::array<Index, 2>& spacing, const PointLayout& layout, Address points,
+                    Visit transform) const {
+    const Coordinates& stride = tile.layout.stride;
+    const Coordinates square_stride =
+        scaled(stride, {1, 1, shape_.side * spacing[0], shape_.side * spacing[1]});
+    Transform row{.items = squares[kWidth],
+                  .blocks = ceil_div(channels, tile.layout.blocking.channel_unit()),
+                  .squares = {nullptr, square_stride[kWidth], tile.layout.channel_stride},
+                  .row_stride = stride[2] * spacing[0],
+                  .column_stride = stride[kWidth] * spacing[1],
+                  .points = {nullptr, layout.tile.stride[kWidth], layout.tile.channel_stride},
+                  .point_stride = layout.point_stride};
+    for_each_position({squares[0], squares[1], squares[2], 1}, [&](const Coordinates& first) {
+      row.squares.data = (tile.data + dot(first, square_stride)).data;
+      row.points.data = (points + dot(first, layout.tile.stride)).data;
+      transform(row);
+    });
+  }
+
+  const Job& job_;
+  SquareShape shape_;
+  Grid grid_;
+  AxisHalo depth_;
+};
+
+}  // namespace tileconv::cpu
