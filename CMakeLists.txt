@@ -32,6 +32,7 @@ add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)
 
 if(TILECONV_TORCH)
+  add_subdirectory(csrc/aten)
   add_subdirectory(csrc/bindings)
 else()
   add_subdirectory(tests/cpp)

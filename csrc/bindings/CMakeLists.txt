@@ -1,13 +1,10 @@
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
-  OUTPUT_VARIABLE pybind11_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-find_package(pybind11 CONFIG REQUIRED)
-
-# NO_EXTRAS: link-time optimisation would only slow the build.
-pybind11_add_module(_C NO_EXTRAS
+Python_add_library(_C MODULE WITH_SOABI
+  convolution.cpp
   module.cpp
 )
-target_link_libraries(_C PRIVATE tileconv_core)
+# pybind11's headers are the ones that torch ships. Tensors and exceptions cross between this
+# module and torch's, which is only safe within one version of pybind11.
+target_link_libraries(_C PRIVATE tileconv torch_python)
 tileconv_place_in_package(_C)
 
 # Import compares this with the running torch before it loads either binary.

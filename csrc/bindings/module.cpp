@@ -1,4 +1,9 @@
 // The private Python module, tileconv._C.
 #include <pybind11/pybind11.h>
 
-PYBIND11_MODULE(_C, module) { module.doc() = "The native part of tileconv. Private."; }
+#include "bindings/convolution.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.doc() = "The native part of tileconv. Private.";
+  tileconv::bind_convolution(module);
+}

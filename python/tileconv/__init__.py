@@ -2,8 +2,35 @@
 
 from tileconv import _native  # noqa: F401  First, since it checks that the binaries fit this torch.
 
+# isort: split
+from tileconv import nn
+from tileconv._algorithm import algorithm
+from tileconv._convert import convert, revert
+from tileconv._explain import explain
+from tileconv._function import ConvFunction
+from tileconv._functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "ConvFunction",
     "__version__",
+    "algorithm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convert",
+    "explain",
+    "nn",
+    "revert",
 ]

@@ -1,0 +1,15 @@
+# The operator library. It is free of Python, so that a C++ program can load it.
+add_library(tileconv SHARED
+  autocast.cpp
+  autograd.cpp
+  backend.cpp
+  complex.cpp
+  geometry.cpp
+  hand_over.cpp
+  operators.cpp
+  passes.cpp
+)
+target_link_libraries(tileconv PUBLIC tileconv_core torch_libraries PRIVATE tileconv_cpu)
+# ATen's headers take far longer to compile than these files do, so read them once.
+set_target_properties(tileconv PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+tileconv_place_in_package(tileconv)

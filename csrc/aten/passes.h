@@ -1,0 +1,40 @@
+// Runs the passes on real memory: below autograd, autocast and every other dispatch key.
+//
+// Each function checks its own arguments, then picks our kernels or a hand-over to torch.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "aten/backend.h"
+#include "aten/geometry.h"
+
+namespace tileconv::aten {
+
+// `bias` may be undefined.
+TILECONV_API at::Tensor run_forward(const at::Tensor& input, const at::Tensor& weight,
+                                    const at::Tensor& bias, const Settings& settings,
+                                    const Overrides& overrides = {});
+
+// The values of `input` are read for the weight's gradient alone, and those of `weight` for the
+// input's.
+TILECONV_API Gradients run_backward(const at::Tensor& grad_output, const at::Tensor& input,
+                                    const at::Tensor& weight, const Settings& settings,
+                                    GradientMask mask, const Overrides& overrides = {});
+
+// The plan, or why torch takes over. `pass` is as the user sees it, also in a transposed
+// convolution. The upstream gradient is taken to be laid out like the output.
+TILECONV_API std::variant<Plan, std::string> plan_pass(Pass pass, const at::Tensor& input,
+                                                       const at::Tensor& weight,
+                                                       const Settings& settings,
+                                                       const Overrides& overrides = {});
+
+// Those of cpu/convolution.h, whose own symbols stay inside this library.
+TILECONV_API std::vector<std::string> available_isas();
+TILECONV_API std::string default_isa();
+TILECONV_API double measure_fma_limit(int threads);
+
+TILECONV_API bool has_cuda_kernels();
+
+}  // namespace tileconv::aten

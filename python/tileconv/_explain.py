@@ -1,0 +1,71 @@
+"""The planner's choices, in words."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileconv import _C
+from tileconv._algorithm import resolved
+from tileconv._arguments import (
+    Padding,
+    Sizes,
+    batched,
+    check_tensors,
+    integer,
+    padding_list,
+    per_axis,
+)
+
+PASSES = ("forward", "input_gradient", "weight_gradient")
+
+
+def _as_autocast_would(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.empty_like(tensor, dtype=torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _in_words(plan: Any) -> str:
+    if isinstance(plan, str):
+        return f"handed over to torch: {plan}"
+    return (
+        f"{plan.family}: {plan.reason}\n    tiles: {plan.tiles}\n    tasks: {plan.tasks}; scratch: "
+        f"{plan.thread_bytes / 1024:.0f} KiB a thread and {plan.shared_bytes / 1024:.0f} KiB shared"
+    )
+
+
+def explain(
+    input: Tensor,
+    weight: Tensor,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    transposed: bool = False,
+) -> str:
+    """Says how each pass of this convolution would run here, and why. Runs nothing.
+
+    It heeds `tileconv.algorithm` and autocast. The text is for people, and its form may change.
+    """
+    check_tensors(input, weight, None)
+    rank = min(max(weight.dim() - 2, 1), 3)
+    input, weight = _as_autocast_would(batched(input, weight, rank)), _as_autocast_would(weight)
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    pads = padding_list(padding, input, weight, strides, dilations, transposed)
+    algorithm = resolved("auto")
+    settings = strides, pads, dilations, transposed, [0], integer("groups", groups), algorithm
+
+    place = f"cpu ({_C.default_isa()})" if input.is_cpu else str(input.device)
+    lines = [
+        f"conv{'_transpose' if transposed else ''}{rank}d of input {list(input.shape)} and weight "
+        f"{list(weight.shape)}, {input.dtype} on {place}, algorithm {algorithm!r}"
+    ]
+    if input.is_complex():
+        lines.append("  each complex pass is four real ones")
+    for name in PASSES:
+        plan = _C.plan(name, input, weight, *settings)
+        lines.append(f"  {name.replace('_', ' ')}: {_in_words(plan)}")
+    return "\n".join(lines)

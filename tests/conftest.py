@@ -1,0 +1,25 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tileconv
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Each device of this host. On a GPU, nothing is handed over to torch, or done in TF32."""
+    if request.param == "cpu":
+        yield "cpu"
+        return
+    with tileconv.algorithm("tiled"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param

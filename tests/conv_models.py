@@ -1,0 +1,81 @@
+"""A small model on stock and on tileconv, and proof of whose operator ran."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import tileconv
+
+FORWARD, BACKWARD = "tileconv::convolution", "tileconv::convolution_backward"
+MODULE_NAMES = tileconv.nn.__all__
+
+
+def small_network():
+    """Every kind of layer that takes its own road, between smooth activations."""
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, stride=2, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(8, 8, 3, padding="same", groups=8, bias=False),
+        nn.Conv2d(8, 6, 3, padding=1, padding_mode="replicate"),
+        nn.Tanh(),
+        nn.ConvTranspose2d(6, 2, 4, stride=2, padding=1),
+    )
+
+
+def twins(model=None, device="cpu"):
+    """The model, and a converted copy."""
+    stock = (small_network() if model is None else model).to(device)
+    return stock, tileconv.convert(copy.deepcopy(stock), "auto" if device == "cpu" else "tiled")
+
+
+def images(batch=2, height=10, width=12, device="cpu"):
+    return torch.randn(batch, 3, height, width).to(device)
+
+
+def step(model, input, parameters=None):
+    """The output, and the gradients of the input and of each parameter."""
+    input = input.detach().requires_grad_()
+    output = model(input)
+    leaves = [input, *(model.parameters() if parameters is None else parameters)]
+    return [output, *torch.autograd.grad(output.square().sum(), leaves)]
+
+
+def assert_close(ours, stock, tolerance=1e-4):
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+
+
+@contextmanager
+def running_only_ours(*operators):
+    """Fails unless the block runs these operators (by default both), and none of torch's."""
+    with torch.autograd.profiler.profile() as profile:
+        yield
+    names = {event.name() for event in profile.kineto_results.events()}
+    assert names >= set(operators or [FORWARD, BACKWARD])
+    assert not [name for name in names if name.startswith("aten::") and "convolution" in name]
+
+
+def assert_same_step(ours, stock, input, tolerance=1e-4):
+    with running_only_ours():
+        results = step(ours, input)
+    assert_close(results, step(stock, input), tolerance)
+
+
+def run_python(code, *arguments, timeout=120):
+    """Runs code in a new process that sees the same tileconv and these helpers. Returns stdout."""
+    folders = [Path(tileconv.__file__).parents[1], Path(__file__).parent]
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
