@@ -119,10 +119,11 @@ def test_dataloader_workers_that_ask_for_two_threads(start):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_memory_stays_near_that_of_the_tensors():
     run_python("""
-        import re, torch, tileconv
+        import torch, tileconv
 
         def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+            status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+            return int(status[field].split()[0]) / 1024
 
         def extra_megabytes(input, weight, **keywords):
             open("/proc/self/clear_refs", "w").write("5")  # Resets the peak.

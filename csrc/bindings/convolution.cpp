@@ -21,7 +21,7 @@ using aten::Settings;
 bool read_plain(py::handle object, at::Tensor& tensor) {
   if (!THPVariable_CheckExact(object.ptr())) return false;  // Tensor and Parameter pass.
   tensor = THPVariable_Unpack(object.ptr());
-  return true;
+  return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
 bool read_plain(py::handle object, c10::SymInt& number) {
@@ -42,36 +42,53 @@ bool read_plain(py::handle object, int rank, c10::SymDimVector& numbers) {
   return true;
 }
 
+// "same" with a stride depends on the input's size, and is left to the Python code.
+bool read_padding(py::handle object, const at::Tensor& weight, c10::SymIntArrayRef stride,
+                  c10::SymIntArrayRef dilation, bool transposed, c10::SymDimVector& padding) {
+  const int rank = static_cast<int>(stride.size());
+  if (!PyUnicode_Check(object.ptr())) return read_plain(object, rank, padding);
+  const auto word = object.cast<std::string_view>();
+  if (transposed || (word != "same" && word != "valid")) return false;
+  for (int a = 0; a < rank; ++a) {
+    const Index gaps = word == "same" ? weight.size(2 + a) - 1 : 0;
+    Index total = 0;
+    if (__builtin_mul_overflow(gaps, dilation[a].expect_int(), &total)) return false;
+    if (total != 0 && stride[a] != 1) return false;
+    padding.append({total / 2, total - total / 2});
+  }
+  return true;
+}
+
 // Calls the operator if the arguments are ordinary and nothing in Python watches the call, and
 // otherwise returns None. On a small input, torch.ops would cost as much as the convolution.
 PyObject* try_convolution(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 11, "try_convolution takes the 11 arguments of convolve");
-  const auto next = [&arguments] { return py::handle(*arguments++); };
-  const int rank = next().cast<int>();
-  const bool transposed = next().cast<bool>();
+  const int rank = py::handle(arguments[0]).cast<int>();
+  const bool transposed = py::handle(arguments[1]).cast<bool>();
   at::Tensor input, weight, bias;
   c10::SymDimVector stride, padding, dilation, output_padding;
   c10::SymInt groups;
-  const auto read_bias = [&bias](py::handle given) {
-    return given.is_none() || read_plain(given, bias);
-  };
   const bool plain =
       !at::impl::torch_function_mode_enabled() && !at::tracer::impl::is_dispatch_enabled() &&
-      read_plain(next(), input) && read_plain(next(), weight) && read_bias(next()) && rank > 0 &&
-      input.dim() == rank + 2 && weight.dim() == rank + 2 && read_plain(next(), rank, stride) &&
-      read_plain(next(), rank, padding) && read_plain(next(), rank, dilation) &&
-      read_plain(next(), rank, output_padding) && read_plain(next(), groups) &&
-      PyUnicode_Check(*arguments);
+      read_plain(arguments[2], input) && read_plain(arguments[3], weight) &&
+      (arguments[4] == Py_None || read_plain(arguments[4], bias)) && rank > 0 &&
+      weight.dim() == rank + 2 && (input.dim() == rank + 2 || input.dim() == rank + 1) &&
+      read_plain(arguments[5], rank, stride) && read_plain(arguments[7], rank, dilation) &&
+      read_padding(arguments[6], weight, stride, dilation, transposed, padding) &&
+      read_plain(arguments[8], rank, output_padding) && read_plain(arguments[9], groups) &&
+      PyUnicode_Check(arguments[10]);
   if (!plain) Py_RETURN_NONE;
-  const auto algorithm = next().cast<std::string_view>();
+  const auto algorithm = py::handle(arguments[10]).cast<std::string_view>();
 
   at::Tensor output;
   {
     const py::gil_scoped_release release;
+    const bool batched = input.dim() == weight.dim();
     output = aten::convolution(
-        input, weight, bias,
+        batched ? input : input.unsqueeze(0), weight, bias,
         {stride, padding, dilation, transposed, output_padding, groups, algorithm});
+    if (!batched) output = output.squeeze(0);
   }
   return THPVariable_Wrap(output);
   END_HANDLE_TH_ERRORS

@@ -3,8 +3,9 @@
 from tileconv import _native  # noqa: F401  First, since it checks that the binaries fit this torch.
 
 # isort: split
-from tileconv import nn
+from tileconv import _flops, nn  # noqa: F401
 from tileconv._algorithm import algorithm
+from tileconv._compare import compare
 from tileconv._convert import convert, revert
 from tileconv._explain import explain
 from tileconv._function import ConvFunction
@@ -23,6 +24,7 @@ __all__ = [
     "ConvFunction",
     "__version__",
     "algorithm",
+    "compare",
     "conv1d",
     "conv2d",
     "conv3d",

@@ -60,16 +60,28 @@ def per_axis(name: str, value: Sizes, rank: int) -> list[int]:
     return values
 
 
+def is_same(padding: Padding) -> bool:
+    if not isinstance(padding, str):
+        return False
+    return padding == "same"
+
+
+def _at_least_zero(number: int) -> int:
+    # `max` would branch, and so fix a trace or a compiled graph to one side.
+    return (number + abs(number)) // 2
+
+
 def same_padding(
     input: Tensor, weight: Tensor, stride: list[int], dilation: list[int]
 ) -> list[int]:
     """The zeros before and after each axis that give an output of ceil(input / stride)."""
     rank = len(stride)
+    kernel = _as_list("kernel_size", weight.shape[-rank:])  # Constants, even in a trace.
     padding: list[int] = []
     for axis in range(rank):
-        total = dilation[axis] * (weight.size(axis - rank) - 1)
+        total = dilation[axis] * (kernel[axis] - 1)
         if stride[axis] > 1:
-            total = max(total - (input.size(axis - rank) - 1) % stride[axis], 0)
+            total = _at_least_zero(total - (input.size(axis - rank) - 1) % stride[axis])
         padding += [total // 2, total - total // 2]
     return padding
 

@@ -95,7 +95,7 @@ def _why_not_reverted(module: nn._Tiled) -> str | None:
     return None
 
 
-def _named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
     return [(name or "(the model)", module) for name, module in model.named_modules()]
@@ -115,7 +115,7 @@ def convert(model: Model, algorithm: str = "auto") -> Model:
     """
     checked(algorithm)
     reasons = {}
-    for name, module in _named_modules(model):
+    for name, module in named_modules(model):
         if reason := why_left_alone(module):
             reasons[name] = reason
         elif isinstance(module, _ConvNd):
@@ -129,7 +129,7 @@ def convert(model: Model, algorithm: str = "auto") -> Model:
 def revert(model: Model) -> Model:
     """Undoes `convert`, and turns tileconv.nn modules into torch's. In place; returns the model."""
     reasons = {}
-    for name, module in _named_modules(model):
+    for name, module in named_modules(model):
         if not isinstance(module, nn._Tiled):
             continue
         if reason := _why_not_reverted(module):

@@ -48,18 +48,32 @@ def convolve(
     dilations = per_axis("dilation", dilation, rank)
     pads = padding_list(padding, input, weight, strides, dilations, transposed)
     extra = per_axis("output_padding", output_padding, rank)
-    if not torch.jit.is_scripting() and _exporting_to_onnx():
-        # ONNX has no use for our kernels, and its exporters know torch's operator.
-        if len(pads) > rank:
-            batch, pads = torch.nn.functional.pad(batch, last_axis_first(pads)), [0] * rank
-        result = torch.convolution(
-            batch, weight, bias, strides, pads, dilations, transposed, extra, groups
-        )
-    else:
+    result: Tensor | None = None
+    if not torch.jit.is_scripting():
+        to_onnx = _exporting_to_onnx()
+        if len(pads) > rank and (to_onnx or _traced_from_sizes(pads)):
+            batch, pads = _padded_evenly(batch, pads)
+        if to_onnx:  # ONNX has no use for our kernels, and its exporters know torch's operator.
+            result = torch.convolution(
+                batch, weight, bias, strides, pads, dilations, transposed, extra, groups
+            )
+    if result is None:
         result = torch.ops.tileconv.convolution(
             batch, weight, bias, strides, pads, dilations, transposed, extra, groups, algorithm
         )
     return result if input.dim() == rank + 2 else result.squeeze(0)
+
+
+def _traced_from_sizes(pads: list[int]) -> bool:
+    """torch.jit.trace has sizes as tensors, which it can pass to torch's operators alone."""
+    return any(isinstance(amount, Tensor) for amount in pads)
+
+
+def _padded_evenly(batch: Tensor, pairs: list[int]) -> tuple[Tensor, list[int]]:
+    """The input, and padding with one entry for each axis, that stand for these pairs."""
+    if all(type(amount) is int for amount in pairs) and pairs[::2] == pairs[1::2]:
+        return batch, pairs[::2]
+    return torch.nn.functional.pad(batch, last_axis_first(pairs)), [0] * (len(pairs) // 2)
 
 
 def _exporting_to_onnx() -> bool:

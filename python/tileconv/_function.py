@@ -5,11 +5,13 @@ direct call of torch.ops gets them too. Every rule is made of calls of the same 
 transforms therefore nest to any depth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tileconv._algorithm import resolved
 
@@ -50,6 +52,16 @@ def _fold(tensor: Tensor, mapped: int | None, into: int, count: int) -> Tensor:
 
 def _unfold(tensor: Tensor, dim: int, count: int) -> tuple[Tensor, int]:
     return tensor.unflatten(dim, (count, tensor.size(dim) // count)), dim
+
+
+@contextmanager
+def _saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
+    """For a jvp rule: the saved tensors, with outer forward transforms watching.
+
+    torch turns forward mode off inside the rule, and a jvp of a jvp would silently lose terms.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(saved, level=0).primal for saved in ctx.saved_tensors]
 
 
 class ConvFunction(torch.autograd.Function):
@@ -94,17 +106,17 @@ class ConvFunction(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-        input, weight = ctx.saved_tensors
         of_input, of_weight, of_bias = tangents[:3]
         terms = []
-        if of_input is not None:
-            terms.append(_forward(of_input, weight, None, *ctx.settings))
-        if of_weight is not None:
-            terms.append(_forward(input, of_weight, None, *ctx.settings))
-        if of_bias is not None:
-            along_channels = of_bias.to(ctx.output_dtype).reshape(-1, *[1] * (input.dim() - 2))
-            terms.append(along_channels.expand(ctx.output_shape).contiguous())
-        return sum(terms[1:], terms[0])
+        with _saved_primals(ctx) as (input, weight):
+            if of_input is not None:
+                terms.append(_forward(of_input, weight, None, *ctx.settings))
+            if of_weight is not None:
+                terms.append(_forward(input, of_weight, None, *ctx.settings))
+            if of_bias is not None:
+                along_channels = of_bias.to(ctx.output_dtype).reshape(-1, *[1] * (input.dim() - 2))
+                terms.append(along_channels.expand(ctx.output_shape).contiguous())
+            return sum(terms[1:], terms[0])
 
     @staticmethod
     def vmap(
@@ -145,10 +157,10 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        *factors, grad_output = ctx.saved_tensors
-        result = ctx.settings.gradient(ctx.of, tangents[2], *factors)
-        factors[1 - ctx.of] = tangents[1 - ctx.of]
-        return result + ctx.settings.gradient(ctx.of, grad_output, *factors)
+        with _saved_primals(ctx) as (*factors, grad_output):
+            result = ctx.settings.gradient(ctx.of, tangents[2], *factors)
+            factors[1 - ctx.of] = tangents[1 - ctx.of]
+            return result + ctx.settings.gradient(ctx.of, grad_output, *factors)
 
     @staticmethod
     def vmap(

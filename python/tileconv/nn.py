@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from tileconv._algorithm import checked
-from tileconv._arguments import Padding, Sizes, last_axis_first, per_axis, same_padding
+from tileconv._arguments import Padding, Sizes, is_same, last_axis_first, per_axis, same_padding
 from tileconv._convolve import convolve
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
@@ -52,7 +52,7 @@ class _Plain(_Tiled):
         algorithm: str = "auto",
     ) -> None:
         # torch refuses "same" with a stride, so it is shown none.
-        same = isinstance(padding, str) and padding == "same"
+        same = is_same(padding)
         stock: Any = super()
         stock.__init__(
             in_channels, out_channels, kernel_size, 1 if same else stride, padding, dilation,
@@ -66,7 +66,7 @@ class _Plain(_Tiled):
         padding: Padding = self.padding
         if self.padding_mode != "zeros":
             padding = 0
-            if isinstance(self.padding, str) and self.padding == "same":
+            if is_same(self.padding):
                 stride, dilation = list(self.stride), list(self.dilation)
                 input = _pad_to_same(input, weight, stride, dilation, self.padding_mode)
             else:
