@@ -2,17 +2,15 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BUILD := build/inplace
+DEV := .venv/requirements-dev.installed
 
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo test bench build clean
+.PHONY: demo bench build test test-python test-install test-pretrained lint wheel clean
 
 demo: build
 	$(VENV)/bin/python examples/train.py $(ARGS)
-
-test: .venv/requirements-dev.installed build
-	$(VENV)/bin/python -m pytest $(ARGS)
 
 bench: build
 	$(VENV)/bin/python benchmarks/layers.py $(ARGS)
@@ -20,13 +18,42 @@ bench: build
 build: $(BUILD)/build.ninja | .venv/requirements.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 
+# All that is quick.
+test: test-python
+
+test-python: $(DEV) build
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+# The wheel in a new environment, and the C++ example.
+test-install: wheel build
+	$(VENV)/bin/python -m pytest tests/test_packaging.py -m slow -k "not git"
+
+test-pretrained: .venv/requirements-pretrained.installed build
+	$(VENV)/bin/python -m pytest tests/test_pretrained.py -m download $(ARGS)
+
+# clang-tidy leaves out the C++ that includes torch, whose headers would take it minutes a file.
+lint: $(DEV) $(BUILD)/build.ninja
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) 'csrc/(core|cpu|sampler)/'
+
+# The wheel is built from the sdist, which shows that the sdist is whole.
+wheel: $(DEV)
+	rm -rf dist build/wheel
+	$(VENV)/bin/python -m build --no-isolation --outdir build/wheel
+	cmake/repair_wheel.sh build/wheel/*.whl dist
+	cp build/wheel/*.tar.gz dist
+
 clean:
 	rm -rf build dist python/*.egg-info python/tileconv/*.so python/tileconv/built_for_torch.txt
 
 $(BUILD)/build.ninja: | .venv/requirements.installed
 	$(VENV)/bin/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python
 
-.venv/requirements-dev.installed: .venv/requirements.installed
+$(DEV): .venv/requirements.installed
+.venv/requirements-pretrained.installed: $(DEV)
 
 .venv/%.installed: %.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

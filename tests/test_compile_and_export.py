@@ -76,7 +76,7 @@ def test_compiled_autocast():
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saved_and_loaded(device, strict, tmp_path):
     stock, ours = twins(device=device)
-    sizes = {dim: torch.export.Dim.DYNAMIC for dim in (0, 2, 3)}
+    sizes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     program = torch.export.export(
         ours, (images(device=device),), dynamic_shapes=[sizes], strict=strict
     )

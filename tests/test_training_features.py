@@ -82,7 +82,8 @@ def test_distributed_data_parallel(tmp_path):
         dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
         torch.manual_seed(0)
         (stock, ours), batch = twins(), images(4)
-        parallel = torch.nn.parallel.DistributedDataParallel(ours.to(memory_format=torch.channels_last))
+        ours.to(memory_format=torch.channels_last)
+        parallel = torch.nn.parallel.DistributedDataParallel(ours)
         with running_only_ours():
             (2 * parallel(batch[rank::2]).square().sum()).backward()
         assert_close([parameter.grad for parameter in ours.parameters()], step(stock, batch)[2:])

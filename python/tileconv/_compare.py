@@ -202,7 +202,7 @@ def compare(model: Module, *inputs: Any) -> Comparison:
         stock, ours = revert(_copy_of(model)), convert(_copy_of(model))
         for name, module in named_modules(ours):
             if chosen[name] is not None:
-                module.algorithm = chosen[name]
+                vars(module)["algorithm"] = chosen[name]
         step = _measure("whole step", "", [stock, ours], (inputs, {}), rewind)
         layers = []
         for (name, shape), given in calls.items():

@@ -1,0 +1,83 @@
+"""Pretrained models from Hugging Face, converted as a user would. Run `make test-pretrained`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import tileconv
+from conv_models import running_only_ours
+
+pytestmark = pytest.mark.download
+
+
+def warble(seconds):
+    time = np.arange(16000 * seconds) / 16000
+    tone = np.sin(2 * np.pi * 200 * time + 40 * np.sin(2 * np.pi * 3 * time))
+    return (0.3 * tone + 0.01 * np.random.default_rng(0).normal(size=time.size)).astype("float32")
+
+
+def resnet(transformers):
+    import matplotlib.cbook
+    import PIL.Image
+
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    photo = PIL.Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg")).resize((224, 224))
+    pixels = (torch.tensor(np.array(photo)).permute(2, 0, 1) / 255 - 0.45) / 0.225
+    batch = torch.stack([pixels, pixels.flip(2)])
+    return model, {"pixel_values": batch, "labels": torch.tensor([1, 2])}
+
+
+def whisper(transformers):
+    name = "openai/whisper-tiny"
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    batch = processor(warble(3), sampling_rate=16000, text="A warble.", return_tensors="pt")
+    return transformers.WhisperForConditionalGeneration.from_pretrained(name), batch
+
+
+def wav2vec2(transformers):
+    name = "facebook/wav2vec2-base-960h"
+    processor = transformers.Wav2Vec2Processor.from_pretrained(name)
+    batch = processor(warble(2), sampling_rate=16000, text="A WARBLE", return_tensors="pt")
+    return transformers.Wav2Vec2ForCTC.from_pretrained(name), batch
+
+
+def gradients(model, batch):
+    model.zero_grad()
+    output = model(**batch)
+    output.loss.backward()
+    return output, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def fine_tuning_losses(model, batch):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-5), []
+    for _ in range(4):
+        losses.append(gradients(model, batch)[0].loss.item())
+        optimizer.step()
+    return losses
+
+
+def relative_error(ours, exact):
+    return ((ours - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.filterwarnings("error:tileconv")
+@pytest.mark.parametrize("load", [resnet, whisper, wav2vec2])
+def test_predictions_gradients_and_fine_tuning(load):
+    import transformers
+
+    stock, batch = load(transformers)
+    ours = tileconv.convert(copy.deepcopy(stock))
+    with running_only_ours():
+        output, gradient = gradients(ours, batch)
+    stock_output, stock_gradient = gradients(stock, batch)
+    assert torch.equal(output.logits.argmax(-1), stock_output.logits.argmax(-1))
+    assert relative_error(output.logits, stock_output.logits) < 1e-4
+    # A unit that rounding moves across a ReLU's corner changes the gradient by far more.
+    assert relative_error(gradient, stock_gradient) < 1e-2
+
+    losses = fine_tuning_losses(ours, batch)
+    assert losses[-1] < losses[0]
+    assert losses == pytest.approx(fine_tuning_losses(stock, batch), rel=1e-2)
+    stock.load_state_dict(ours.state_dict())
