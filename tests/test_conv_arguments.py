@@ -181,7 +181,7 @@ def test_unknown_names_are_refused():
         torch.ops.tileconv.convolution(*tensors, [1], [0], [1], False, [0], 1, "fft")
     with pytest.raises(ValueError, match="'fft'"):
         _C.forward(*tensors, family="fft")
-    with pytest.raises(ValueError, match="mmx"):
+    with pytest.raises(RuntimeError, match="isa.*mmx"):
         _C.forward(*tensors, isa="mmx")
     with pytest.raises(ValueError, match=r"algorithm.*'fft'"), tileconv.algorithm("fft"):
         pass
@@ -199,24 +199,29 @@ def test_running_out_of_memory_is_an_ordinary_error():
         def fake(*shape):
             return torch.ones(1).expand(shape)
 
-        def works():
-            output = tileconv.conv2d(fake(4, 8, 32, 32), fake(8, 8, 1, 1))
-            return bool((output == 8).all())
+        def small():
+            return tileconv.conv2d(fake(2, 64, 16, 16), fake(64, 64, 3, 3))
 
-        assert works()
-        held = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
-        resource.setrlimit(resource.RLIMIT_AS, (held + 2**28, resource.RLIM_INFINITY))
-        requests = [
-            lambda: tileconv.conv2d(fake(1, 1, 2**16, 2**16), fake(1, 1, 3, 3)),  # The output.
-            lambda: tileconv.conv2d(fake(1, 1, 3, 3), fake(1, 1, 3, 3), padding=2**20),
-            lambda: tileconv.conv2d(fake(1, 2**14, 3, 3), fake(2**14, 2**14, 3, 3)),  # Scratch.
-            lambda: tileconv.conv1d(fake(1, 1, 2**34).requires_grad_(), fake(1, 1, 1), stride=2**34)
-            .sum().backward(),  # A gradient.
-        ]
-        for request in requests:
-            with pytest.raises(RuntimeError, match="memory"):
+        def fails_with(headroom, request, words):
+            held = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+            _, most = before = resource.getrlimit(resource.RLIMIT_AS)
+            resource.setrlimit(resource.RLIMIT_AS, (held + headroom, most))
+            with pytest.raises(RuntimeError, match=words):
                 request()
-            assert works()
+            resource.setrlimit(resource.RLIMIT_AS, before)
+            assert torch.allclose(small(), torch.tensor(64 * 9.0))
+
+        torch.set_num_threads(2)
+        torch.ones(2**20).sum()  # OpenMP would end the process if it could not start its threads.
+        fails_with(2**20, small, "memory for the scratch")  # Inside the parallel region.
+
+        long = fake(1, 1, 2**34).requires_grad_()
+        for request in [
+            lambda: tileconv.conv2d(fake(1, 1, 2**16, 2**16), fake(1, 1, 3, 3)),
+            lambda: tileconv.conv2d(fake(1, 1, 3, 3), fake(1, 1, 3, 3), padding=2**20),
+            lambda: tileconv.conv1d(long, fake(1, 1, 1), stride=2**34).sum().backward(),
+        ]:
+            fails_with(2**28, request, "memory")
         """,
         timeout=60,
     )
