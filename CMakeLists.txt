@@ -30,6 +30,7 @@ endif()
 
 add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/sampler)
 
 if(TILECONV_TORCH)
   add_subdirectory(csrc/aten)

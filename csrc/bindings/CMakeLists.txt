@@ -1,10 +1,11 @@
 Python_add_library(_C MODULE WITH_SOABI
   convolution.cpp
   module.cpp
+  samplers.cpp
 )
 # pybind11's headers are the ones that torch ships. Tensors and exceptions cross between this
 # module and torch's, which is only safe within one version of pybind11.
-target_link_libraries(_C PRIVATE tileconv torch_python)
+target_link_libraries(_C PRIVATE tileconv tileconv_sampler torch_python)
 tileconv_place_in_package(_C)
 
 # Import compares this with the running torch before it loads either binary.

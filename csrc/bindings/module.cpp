@@ -2,8 +2,10 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/convolution.h"
+#include "bindings/samplers.h"
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "The native part of tileconv. Private.";
   tileconv::bind_convolution(module);
+  tileconv::bind_samplers(module);
 }

@@ -17,11 +17,19 @@ from tileconv._functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from tileconv._sampling.coco import read_coco
+from tileconv._sampling.factors import mixed_repeat_factors, repeat_factors
+from tileconv._sampling.samplers import ClassBalancedSampler, RepeatFactorSampler, WeightedSampler
+from tileconv._scheduler import MultiplicativeLR
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClassBalancedSampler",
     "ConvFunction",
+    "MultiplicativeLR",
+    "RepeatFactorSampler",
+    "WeightedSampler",
     "__version__",
     "algorithm",
     "compare",
@@ -33,6 +41,9 @@ __all__ = [
     "conv_transpose3d",
     "convert",
     "explain",
+    "mixed_repeat_factors",
     "nn",
+    "read_coco",
+    "repeat_factors",
     "revert",
 ]

@@ -1,0 +1,1 @@
+"""The samplers. C++ maps positions to items; ranks, epochs and checkpoints are handled here."""
