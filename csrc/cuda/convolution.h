@@ -1,0 +1,45 @@
+// The passes on a CUDA device. This header needs neither the CUDA toolkit nor torch.
+//
+// The contract is that of cpu/convolution.h, with device pointers. A pass only queues kernels on
+// the stream: it never synchronises, so a CUDA graph can capture it. The stream's device must be
+// current. A launch that fails throws std::runtime_error.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include "core/plan.h"
+#include "core/problem.h"
+
+namespace tileconv::cuda {
+
+struct Options {
+  int architecture = 0;  // From current_architecture().
+  bool allow_tf32 = false;
+  std::optional<Family> family;  // For tests: used wherever it can run the problem.
+  void* stream = nullptr;        // A cudaStream_t.
+  // Gives scratch, aligned to 16 bytes. A pass is done with one piece when it asks for the next or
+  // returns, though only in the stream's order.
+  std::function<void*(Index bytes)> allocate;
+};
+
+// The architecture of the code that this build runs on the current device, such as 80 for sm_80,
+// or 0 if it holds none that the device and its driver can run.
+int current_architecture();
+
+// Why "auto" leaves this problem, in all its passes, to torch; empty if our kernels keep it.
+std::string_view hand_over_reason(const Problem& problem);
+
+// Family::direct is the implicit GEMM, and `tasks` counts thread blocks.
+Plan plan(const Problem& problem, Pass pass, const Options& options);
+
+void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
+             const Options& options);
+void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias, void* x,
+                    const Options& options);
+void weight_gradient(const Problem& problem, const void* x, const void* y, void* w, void* bias,
+                     const Options& options);
+void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options);
+
+}  // namespace tileconv::cuda

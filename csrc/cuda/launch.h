@@ -1,0 +1,50 @@
+// Launches of any number of blocks, for one problem or for several phases at once.
+//
+// A kernel is a struct: its Arguments, kThreads, kResidentBlocks (on one multiprocessor, which caps
+// its registers), kMaxSharedBytes, and run(arguments, block).
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/device.h"
+#include "cuda/divisor.h"
+#include "cuda/kernels.h"
+
+namespace tileconv::cuda {
+
+template <class Kernel>
+void launch(const typename Kernel::Arguments& arguments, Index blocks, int shared_bytes,
+            void* stream) {
+  static_assert(sizeof(arguments) + sizeof(Index) <= 4096, "older drivers take no more");
+  for (Index first = 0; first < blocks; first += kMaxGridBlocks) {
+    launch_grid<Kernel>(arguments, first, std::min(kMaxGridBlocks, blocks - first), shared_bytes,
+                        stream);
+  }
+}
+
+// The kernel whose neighbouring blocks run Kernel on the same tile of different phases.
+template <class Kernel>
+struct Interleaved : Kernel {
+  struct Arguments {
+    typename Kernel::Arguments phases[kPhasesPerLaunch];
+    Divisor count;
+  };
+
+  static TILECONV_DEVICE void run(const Arguments& arguments, Index block) {
+    const auto& phase = arguments.phases[arguments.count.take_digit(block)];
+    if (block < phase.blocks) Kernel::run(phase, block);
+  }
+};
+
+// Each phase's arguments give its number of `blocks`.
+template <class Kernel>
+void launch_phases(std::span<const typename Kernel::Arguments> phases, int shared_bytes,
+                   void* stream) {
+  typename Interleaved<Kernel>::Arguments arguments{.count = Divisor(std::ssize(phases))};
+  std::copy(phases.begin(), phases.end(), arguments.phases);
+  Index blocks = 0;
+  for (const auto& phase : phases) blocks = std::max(blocks, phase.blocks);
+  launch<Interleaved<Kernel>>(arguments, blocks * std::ssize(phases), shared_bytes, stream);
+}
+
+}  // namespace tileconv::cuda

@@ -1,0 +1,93 @@
+// Adds up the splits of a weight gradient, and writes it in w's layout and type.
+#include "cuda/launch.h"
+
+namespace tileconv::cuda {
+namespace {
+
+// `ways` threads share a result: each adds every ways-th split, and the first adds up their sums.
+template <class T>
+struct Merge {
+  static constexpr int kThreads = 256;
+  static constexpr int kResidentBlocks = 4;
+  static constexpr int kMaxSharedBytes = kThreads * sizeof(Sum<T>);
+  // It leaves a sector's worth of neighbouring results to neighbouring lanes.
+  static constexpr int kMaxWays = kThreads / 8;
+  static constexpr int kSplitsPerWay = 4;
+
+  struct Arguments {
+    PartialSums sums;
+    Index results;
+    int ways;
+    SmallDivisor results_per_block;
+    Divisor row_results;  // An output channel's weights, and then its bias.
+    Divisor in_channels, out_channels;
+    Divisor kernel[kAxes];
+    WeightStrides strides;
+    T* w;
+    T* bias;
+  };
+
+  static TILECONV_DEVICE void run(const Arguments& arguments, Index block) {
+    const PartialSums& sums = arguments.sums;
+    const int per_block = arguments.results_per_block.value();
+    int way = thread_index();
+    Index row = block * per_block + arguments.results_per_block.take_digit(way);
+    const bool exists = row < arguments.results;
+    Index tap = arguments.row_results.take_digit(row);
+    const bool is_bias = tap == arguments.row_results.value() - 1;
+    const Index channel = arguments.in_channels.take_digit(tap);
+    const Index column = is_bias ? sums.bias_column : tap * sums.tap_pitch + channel;
+
+    Sum<T> sum = 0;
+    for (Index split = way; exists && split < sums.splits; split += arguments.ways) {
+      sum += load_global(static_cast<const Sum<T>*>(sums.data) + split * sums.split_pitch +
+                         row * sums.row_pitch + column);
+    }
+    auto* mine = reinterpret_cast<Sum<T>*>(shared_memory()) + thread_index();
+    store_shared(mine, sum);
+    barrier();
+    if (way > 0 || !exists) return;
+    for (int other = 1; other < arguments.ways; ++other)
+      sum += load_shared(mine + other * per_block);
+
+    if (is_bias) {
+      if (arguments.bias) store_global(arguments.bias + row, narrow<T>(sum));
+      return;
+    }
+    const WeightStrides& strides = arguments.strides;
+    Index offset = arguments.out_channels.take_digit(row) * strides.out + channel * strides.in;
+    TILECONV_UNROLL
+    for (int a = kAxes - 1; a >= 0; --a)
+      offset += arguments.kernel[a].take_digit(tap) * strides.tap[a];
+    store_global(arguments.w + offset + row * strides.group, narrow<T>(sum));
+  }
+};
+
+}  // namespace
+
+void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w, void* bias,
+                        const Options& options) {
+  visit_element_type(problem.dtype, [&]<class T>(T) {
+    using Kernel = Merge<T>;
+    int ways = 1;
+    while (ways < Kernel::kMaxWays && ways * Kernel::kSplitsPerWay < sums.splits) ways *= 2;
+    const Index row_results = problem.taps() * problem.in_channels + 1;
+    const Extents kernel = problem.extents(&Axis::kernel);
+    const typename Kernel::Arguments arguments{
+        .sums = sums,
+        .results = problem.groups * problem.out_channels * row_results,
+        .ways = ways,
+        .results_per_block = SmallDivisor(Kernel::kThreads / ways),
+        .row_results = Divisor(row_results),
+        .in_channels = Divisor(problem.in_channels),
+        .out_channels = Divisor(problem.out_channels),
+        .kernel = {Divisor(kernel[0]), Divisor(kernel[1]), Divisor(kernel[2])},
+        .strides = problem.w,
+        .w = static_cast<T*>(w),
+        .bias = static_cast<T*>(bias)};
+    launch<Kernel>(arguments, ceil_div(arguments.results, Kernel::kThreads / ways),
+                   Kernel::kMaxSharedBytes, options.stream);
+  });
+}
+
+}  // namespace tileconv::cuda

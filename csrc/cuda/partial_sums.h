@@ -1,0 +1,55 @@
+// The weight gradient before its merge.
+//
+// The positions are cut into splits, whose number depends on the shape alone. One thread writes
+// each sum of each split, so there are no atomics, and the bits don't depend on block scheduling.
+// A split has a row for each output channel: [tap][input channel], and then the bias gradient.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problem.h"
+#include "cuda/elements.h"
+
+namespace tileconv::cuda {
+
+// Blocks that keep a large GPU busy: four for each of an H100's 132 multiprocessors. It is a
+// constant, and not the device's count, so that the bits are the same on a smaller GPU.
+inline constexpr Index kBusyBlocks = 528;
+
+struct PartialSums {
+  void* data = nullptr;  // Of the problem's Sum type.
+  Index splits = 1;
+  Index tap_pitch = 0;
+  Index bias_column = 0;
+  Index row_pitch = 0;
+  Index split_pitch = 0;
+  Index pieces_per_split = 0;
+  Index bytes = 0;
+};
+
+// The family walks the positions in `pieces` equal pieces, and has `blocks` blocks for one split.
+inline PartialSums plan_partial_sums(const Problem& problem, Index tap_pitch, Index pieces,
+                                     Index blocks) {
+  // Rounding error grows with the length of a running sum.
+  constexpr Index kMaxPositions = 8192;
+  // With fewer, writing and merging the sums costs more than making them.
+  constexpr Index kMinPositions = 256;
+  constexpr Index kMaxBytes = Index{128} << 20;
+  constexpr Index kSumsPerSector = 8;
+
+  PartialSums sums{.tap_pitch = tap_pitch, .bias_column = problem.taps() * tap_pitch};
+  sums.row_pitch = round_up(sums.bias_column + 1, kSumsPerSector);
+  sums.split_pitch = problem.groups * problem.out_channels * sums.row_pitch;
+  const Index split_bytes = std::max<Index>(1, sums.split_pitch * sum_bytes(problem.dtype));
+  const Index positions = problem.batch * volume(problem.extents(&Axis::output));
+  const Index for_speed =
+      std::min(kBusyBlocks / std::max<Index>(1, blocks), positions / kMinPositions);
+  const Index wanted = std::max(for_speed, ceil_div(positions, kMaxPositions));
+  const Index splits = std::max<Index>(1, std::min(wanted, kMaxBytes / split_bytes));
+  sums.pieces_per_split = std::max<Index>(1, ceil_div(pieces, splits));
+  sums.splits = std::max<Index>(1, ceil_div(pieces, sums.pieces_per_split));
+  sums.bytes = sums.splits * split_bytes;
+  return sums;
+}
+
+}  // namespace tileconv::cuda

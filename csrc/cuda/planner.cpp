@@ -1,0 +1,107 @@
+#include "cuda/planner.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/lowering.h"
+#include "cuda/depthwise_plan.h"
+#include "cuda/gemm_plan.h"
+
+namespace tileconv::cuda {
+namespace {
+
+Index widest_side(const Problem& problem) {
+  return std::max(problem.in_channels, problem.out_channels);
+}
+
+struct HandOverRule {
+  bool (*applies)(const Problem&);
+  std::string_view reason;
+};
+
+// No GPU has timed these kernels, so the rules give cuDNN the kinds of layer where it is known to
+// be near the hardware's limit. Replace them with what benchmarks/gpu.py measures as slower.
+constexpr std::array<HandOverRule, 2> kHandOverRules = {{
+    {[](const Problem& problem) { return problem.groups == 1; },
+     "dense layers on a GPU go to cuDNN"},
+    {[](const Problem& problem) { return widest_side(problem) > kMaxNarrowChannels; },
+     "layers with more than 8 channels a group go to cuDNN"},
+}};
+static_assert(kMaxNarrowChannels == 8, "the reason above names the number");
+
+Plan describe_depthwise(const DepthwiseTiles& tiles, int rank, Index scratch_bytes) {
+  std::string steps;
+  for (int a = kAxes - rank; a < kAxes; ++a) {
+    const int residues = a == kAxes - 1 ? tiles.residues.value() : 1;
+    if (!steps.empty()) steps += 'x';
+    steps += std::to_string(tiles.axes[a].steps.value() * residues);
+  }
+  return {.family = Family::depthwise,
+          .tiles = steps + " positions of " + std::to_string(tiles.groups_per_tile) +
+                   " groups, in " + std::to_string(tiles.shared_bytes) + " bytes of shared memory",
+          .reason = "few channels a group: a register window slides over a halo tile",
+          .tasks = tiles.blocks,
+          .shared_bytes = scratch_bytes};
+}
+
+std::optional<Plan> plan_depthwise(const Problem& problem, bool reduces) {
+  if (reduces) {
+    const auto tiles = plan_depthwise_reduction(problem, nullptr, nullptr);
+    if (!tiles) return std::nullopt;
+    return describe_depthwise(*tiles, problem.rank, tiles->sums.bytes);
+  }
+  const auto tiles = plan_depthwise_correlation(problem, nullptr, nullptr);
+  if (!tiles) return std::nullopt;
+  return describe_depthwise(*tiles, problem.rank, 0);
+}
+
+Plan plan_gemm(const Problem& problem, bool reduces, const Options& options) {
+  const GemmVariant variant = choose_gemm_variant(problem, options);
+  const bool tf32 = variant.tensor_cores && variant.dtype == DType::float32;
+  Plan plan{.family = Family::direct,
+            .tiles = std::to_string(kTileHeight) + (reduces ? " weights of " : " positions of ") +
+                     std::to_string(variant.width) + " channels",
+            .reason = std::string("implicit GEMM on ") + (tf32 ? "TF32 " : "") +
+                      (variant.tensor_cores ? "tensor cores" : "FMA units")};
+  if (reduces) {
+    const GemmReduction grid = plan_gemm_reduction(problem, variant.width, nullptr, nullptr);
+    plan.tasks = grid.blocks;
+    plan.shared_bytes = grid.sums.bytes;
+  } else {
+    const GemmCorrelation grid = plan_gemm_correlation(problem, variant.width, nullptr, nullptr);
+    plan.tasks = grid.blocks;
+    plan.shared_bytes = grid.weight_bytes;
+  }
+  return plan;
+}
+
+}  // namespace
+
+bool prefers_depthwise(const Problem& problem, const Options& options) {
+  if (options.family) return options.family == Family::depthwise;
+  // Past 4x4 channels a group, even a half-empty tensor-core tile outruns FMAs.
+  constexpr Index kMostPairsByFma = 16;
+  return !uses_tensor_cores(problem.dtype, options) ||
+         problem.in_channels * problem.out_channels <= kMostPairsByFma;
+}
+
+std::string_view hand_over_reason(const Problem& problem) {
+  for (const HandOverRule& rule : kHandOverRules) {
+    if (rule.applies(problem)) return rule.reason;
+  }
+  return {};
+}
+
+Plan plan(const Problem& problem, Pass pass, const Options& options) {
+  // An input gradient's phases are alike, so the first speaks for them all.
+  const bool lowers = pass == Pass::input_gradient && phase_count(problem) > 0;
+  const Problem lowered = lowers ? input_gradient_phase(problem, 0).problem : problem;
+  const bool reduces = pass == Pass::weight_gradient;
+  const std::optional<Plan> depthwise =
+      prefers_depthwise(lowered, options) ? plan_depthwise(lowered, reduces) : std::nullopt;
+  Plan result = depthwise ? *depthwise : plan_gemm(lowered, reduces, options);
+  if (pass == Pass::input_gradient) result.tasks *= phase_count(problem);
+  return result;
+}
+
+}  // namespace tileconv::cuda

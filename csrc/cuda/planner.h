@@ -1,0 +1,11 @@
+// Which family runs a problem. planner.cpp also holds plan() and hand_over_reason().
+#pragma once
+
+#include "cuda/convolution.h"
+
+namespace tileconv::cuda {
+
+// If so, the depthwise family is asked first, and the GEMM takes what it declines.
+bool prefers_depthwise(const Problem& problem, const Options& options);
+
+}  // namespace tileconv::cuda

@@ -1,0 +1,145 @@
+// One pass of one problem: random operands, and what a plain loop in float64 makes of them.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "guarded_tensor.h"
+#include "random_problem.h"
+
+namespace tileconv::test {
+
+// Positive values make rounding errors add up. With integers, a result must be exact.
+enum class Values : std::uint8_t { signed_reals, positive_reals, integers, non_finite };
+
+inline Values random_values(Random& random) {
+  return random.pick({Values::signed_reals, Values::signed_reals, Values::positive_reals,
+                      Values::integers, Values::non_finite});
+}
+
+// A tensor, and beside each element its value in float64: for a result, the sum of its terms.
+class Operand : public GuardedTensor {
+ public:
+  Operand(DType dtype, const Shape& shape, bool guard_end)
+      : GuardedTensor(dtype, shape, guard_end), dtype_(dtype), shape_(shape), sums_(span()) {}
+
+  void fill(Random& random, Values values, bool with_non_finite) {
+    for (const Index offset : offsets()) {
+      const double real = random.uniform();
+      // Kept from zero, which would hide an infinity.
+      const double signed_real = real + std::copysign(0.01, real);
+      if (values == Values::integers) {
+        set(offset, std::round(2 * real));
+      } else {
+        set(offset, values == Values::positive_reals ? std::abs(real) : signed_real);
+      }
+    }
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    for (Index left = random.between(1, 3); with_non_finite && span() > 0 && left > 0; --left) {
+      const Index offset = offsets()[random.between(0, std::ssize(offsets()) - 1)];
+      set(offset, random.pick({kInfinity, -kInfinity, std::nan("")}));
+    }
+    for (const Index offset : offsets()) sums_[offset - lowest()].value = get(offset);
+  }
+
+  double operator[](Index offset) const { return sums_[offset - lowest()].value; }
+
+  void add(Index offset, double term) {
+    sums_[offset - lowest()].value += term;
+    sums_[offset - lowest()].size += std::abs(term);
+  }
+
+  // Calls visit(offset, channel) for each element of an activation.
+  template <class Visit>
+  void for_each_element(Visit visit) const {
+    for (Index i = 0; i < std::ssize(offsets()); ++i) {
+      visit(offsets()[i], i / volume(shape_.size) % shape_.outer_size[1]);
+    }
+  }
+
+  // An error may be `bound` times the sizes of the element's terms, and one last place. Winograd's
+  // error is that of its square, which may be larger than the element's own terms.
+  void check(Values values, double bound, bool winograd) {
+    double largest = 1;
+    for (const Sum& sum : sums_) {
+      if (std::isfinite(sum.size)) largest = std::max(largest, sum.size);
+    }
+    for (const Index offset : offsets()) {
+      const Sum& sum = sums_[offset - lowest()];
+      const double got = get(offset);
+      const double wanted = rounded(dtype_, sum.value);
+      if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
+      if (std::isfinite(wanted) && (winograd || values != Values::integers)) {
+        const double allowed = bound * (winograd ? 2 * largest : sum.size);
+        if (std::abs(got - sum.value) <= allowed + last_place(dtype_, wanted)) continue;
+      }
+      throw std::runtime_error("offset " + std::to_string(offset) + " is " + std::to_string(got) +
+                               ", not " + std::to_string(wanted));
+    }
+    if (!gaps_untouched()) throw std::runtime_error("a gap in the result was written");
+  }
+
+ private:
+  struct Sum {
+    double value = 0, size = 0;
+  };
+
+  DType dtype_;
+  Shape shape_;
+  std::vector<Sum> sums_;
+};
+
+struct PassCase {
+  PassCase(Random& random, const Problem& p, Pass pass, Values values)
+      : pass(pass),
+        values(values),
+        bound(p.dtype == DType::float64 ? 1e-13 : 1e-5),
+        x(p.dtype, shape_of_x(p), !random.one_in(4)),
+        w(p.dtype, shape_of_w(p), !random.one_in(4)),
+        y(p.dtype, shape_of_y(p), !random.one_in(4)),
+        bias(p.dtype,
+             shape_of_bias(p.groups *
+                           (pass == Pass::input_gradient ? p.in_channels : p.out_channels)),
+             true),
+        has_bias(random.one_in(2)) {
+    // Padding counts as real zeros, which the reference skips, so nothing infinite may meet it.
+    const bool non_finite = values == Values::non_finite;
+    if (&result() != &x) x.fill(random, values, non_finite);
+    if (&result() != &y) y.fill(random, values, non_finite && (!reduces() || !reads_padding(p)));
+    if (reduces()) {
+      for_each_term(p, [&](Index i, Index j, Index k) { w.add(j, x[i] * y[k]); });
+      y.for_each_element([&](Index offset, Index channel) { bias.add(channel, y[offset]); });
+      return;
+    }
+    w.fill(random, values, false);
+    bias.fill(random, values, false);
+    if (pass == Pass::forward) {
+      for_each_term(p, [&](Index i, Index j, Index k) { y.add(k, x[i] * w[j]); });
+    } else {
+      for_each_term(p, [&](Index i, Index j, Index k) { x.add(i, y[k] * w[j]); });
+    }
+    if (!has_bias) return;
+    result().for_each_element(
+        [&](Index offset, Index channel) { result().add(offset, bias[channel]); });
+  }
+
+  bool reduces() const { return pass == Pass::weight_gradient; }
+  Operand& result() { return reduces() ? w : (pass == Pass::forward ? y : x); }
+
+  // Throws std::runtime_error. A weight gradient's case wants the bias gradient too, whether or not
+  // `has_bias` lets the pass itself write it.
+  void check(bool winograd = false, bool tf32 = false) {
+    constexpr double kTwoTf32Roundings = 0x1p-10;
+    result().check(values, bound + (tf32 ? kTwoTf32Roundings : 0), winograd);
+    if (reduces()) bias.check(values, bound, false);
+  }
+
+  Pass pass;
+  Values values;
+  double bound;
+  Operand x, w, y, bias;
+  bool has_bias;
+};
+
+}  // namespace tileconv::test

@@ -1,0 +1,55 @@
+// The planner's rules. No kernel runs.
+#include "check.h"
+#include "trial.h"
+
+namespace tileconv::test {
+namespace {
+
+Problem layer(DType dtype, Index groups, Index channels, Index batch = 8) {
+  return Layer{dtype, false, batch, groups, channels, channels, {1, 56, 56}, {1, 3, 3}}.problem();
+}
+
+bool says(const Problem& problem, const cuda::Options& options, const char* words) {
+  return std::ranges::all_of(kPasses, [&](Pass pass) {
+    return cuda::plan(problem, pass, options).reason.find(words) != std::string::npos;
+  });
+}
+
+TEST(auto_hands_over_dense_and_wide_groups_alone) {
+  const auto reason = [](Index groups, Index channels) {
+    return cuda::hand_over_reason(layer(DType::float32, groups, channels));
+  };
+  CHECK(reason(1, 64).starts_with("dense") && reason(1, 1).starts_with("dense"));
+  CHECK(reason(32, 9).find("channels a group") != std::string::npos);
+  CHECK(reason(32, 8).empty() && reason(96, 1).empty());
+}
+
+TEST(tensor_cores_follow_the_type_the_architecture_and_the_tf32_setting) {
+  const auto dense = [](DType dtype) { return layer(dtype, 1, 64); };
+  CHECK(says(dense(DType::float32), {90, true}, "TF32 tensor cores"));
+  CHECK(says(dense(DType::float32), {90, false}, "FMA"));
+  CHECK(says(dense(DType::float32), {75, true}, "FMA"));
+  CHECK(says(dense(DType::float64), {90, true}, "FMA"));
+  CHECK(says(dense(DType::bfloat16), {80, false}, "on tensor cores"));
+  CHECK(says(dense(DType::bfloat16), {75, true}, "FMA"));
+  CHECK(says(dense(DType::float16), {75, false}, "on tensor cores"));
+}
+
+TEST(depthwise_and_narrow_groups_slide_a_window) {
+  CHECK(says(layer(DType::bfloat16, 96, 1), {90, true}, "window"));
+  CHECK(says(layer(DType::bfloat16, 32, 4), {90, true}, "window"));
+  CHECK(says(layer(DType::float32, 32, 8), {90, false}, "window"));
+  CHECK(says(layer(DType::float32, 32, 9), {90, false}, "GEMM"));
+}
+
+TEST(scratch_stays_bounded_as_the_batch_grows) {
+  for (const Index channels : {1, 512}) {
+    for (const Pass pass : kPasses) {
+      const Problem problem = layer(DType::float32, 512 / channels, channels, 1 << 20);
+      CHECK(cuda::plan(problem, pass, {90}).shared_bytes <= 128 << 20);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tileconv::test
