@@ -26,15 +26,22 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 
 if(TILECONV_TORCH)
   include(cmake/torch.cmake)
+  include(cmake/cuda.cmake)
 endif()
 
 add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)
 add_subdirectory(csrc/sampler)
+if(TILECONV_HAS_CUDA)
+  add_subdirectory(csrc/cuda)
+endif()
 
 if(TILECONV_TORCH)
   add_subdirectory(csrc/aten)
   add_subdirectory(csrc/bindings)
 else()
   add_subdirectory(tests/cpp)
+endif()
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/cuda)  # An sdist has no tests.
+  add_subdirectory(tests/cuda EXCLUDE_FROM_ALL)
 endif()

@@ -7,7 +7,7 @@ DEV := .venv/requirements-dev.installed
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo bench build test test-python test-install test-pretrained lint wheel clean
+.PHONY: demo bench build test test-python test-cuda check-cuda test-install test-pretrained lint wheel clean
 
 demo: build
 	$(VENV)/bin/python examples/train.py $(ARGS)
@@ -19,10 +19,19 @@ build: $(BUILD)/build.ninja | .venv/requirements.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 
 # All that is quick.
-test: test-python
+test: test-python test-cuda
 
 test-python: $(DEV) build
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+# The CUDA kernels in a host emulator: it takes neither nvcc nor a GPU.
+test-cuda: $(BUILD)/build.ninja
+	$(VENV)/bin/cmake --build $(BUILD) --target emulated_cuda_tests
+	$(BUILD)/tests/cuda/emulator/emulated_cuda_tests $(ARGS)
+
+# nvcc builds the package and the GPU tests, and fails on a register spill. Then the package loads.
+check-cuda: $(DEV)
+	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --refuse-spills
 
 # The wheel in a new environment, and the C++ example.
 test-install: wheel build
@@ -37,7 +46,7 @@ lint: $(DEV) $(BUILD)/build.ninja
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
-	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) 'csrc/(core|cpu|sampler)/'
+	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) 'csrc/(core|cpu|cuda|sampler)/.*\.cpp'
 
 # The wheel is built from the sdist, which shows that the sdist is whole.
 wheel: $(DEV)

@@ -10,6 +10,11 @@ add_library(tileconv SHARED
   passes.cpp
 )
 target_link_libraries(tileconv PUBLIC tileconv_core torch_libraries PRIVATE tileconv_cpu)
+if(TILECONV_HAS_CUDA)
+  target_sources(tileconv PRIVATE cuda_backend.cpp)
+  target_compile_definitions(tileconv PRIVATE TILECONV_HAS_CUDA)
+  target_link_libraries(tileconv PRIVATE tileconv_cuda)
+endif()
 # ATen's headers take far longer to compile than these files do, so read them once.
 set_target_properties(tileconv PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 tileconv_place_in_package(tileconv)

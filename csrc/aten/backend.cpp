@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "aten/cuda_backend.h"
 #include "cpu/convolution.h"
 
 namespace tileconv::aten {
@@ -48,6 +49,9 @@ class CpuBackend final : public Backend {
 const Backend* backend_for(c10::DeviceType type) {
   static const CpuBackend cpu_backend;
   if (type == c10::DeviceType::CPU) return &cpu_backend;
+#ifdef TILECONV_HAS_CUDA
+  if (type == c10::DeviceType::CUDA) return &cuda_backend();
+#endif
   return nullptr;
 }
 

@@ -1,0 +1,83 @@
+// Gives the CUDA passes torch's stream, allocator and TF32 setting.
+//
+// It reaches them through interfaces that every torch has, so it builds beside a CPU-only one too.
+#include "aten/cuda_backend.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <map>
+
+#include "cuda/convolution.h"
+
+namespace tileconv::aten {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  std::string_view hand_over_reason(const Problem& problem) const override {
+    if (architecture(c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice()) != 0) {
+      return cuda::hand_over_reason(problem);
+    }
+    TORCH_WARN_ONCE(kNoCode, ", so torch takes over. ", kRemedy);
+    return kNoCode;
+  }
+
+  Plan plan(const Problem& problem, Pass pass, const Call& call) const override {
+    return cuda::plan(problem, pass, options(call));
+  }
+  void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
+               const Call& call) const override {
+    cuda::forward(problem, x, w, bias, y, options(call));
+  }
+  void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias,
+                      void* x, const Call& call) const override {
+    cuda::input_gradient(problem, y, w, bias, x, options(call));
+  }
+  void weight_gradient(const Problem& problem, const void* x, const void* y, void* w, void* bias,
+                       const Call& call) const override {
+    cuda::weight_gradient(problem, x, y, w, bias, options(call));
+  }
+  void bias_gradient(const Problem& problem, const void* y, void* bias,
+                     const Call& call) const override {
+    cuda::bias_gradient(problem, y, bias, options(call));
+  }
+
+ private:
+  static constexpr const char* kNoCode = "tileconv has no code for this GPU and its driver";
+  static constexpr const char* kRemedy = "Build it with this GPU in TORCH_CUDA_ARCH_LIST";
+
+  // The device must be current. Each thread asks it once.
+  static int architecture(c10::Device device) {
+    thread_local std::map<c10::DeviceIndex, int> known;
+    if (!known.contains(device.index()))
+      known.emplace(device.index(), cuda::current_architecture());
+    return known[device.index()];
+  }
+
+  static cuda::Options options(const Call& call) {
+    const c10::Device device = call.device;
+    TORCH_CHECK(architecture(device) != 0, kNoCode, ", ", device, ". ", kRemedy);
+    return {.architecture = architecture(device),
+            .allow_tf32 = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV),
+            .family = call.overrides.family,
+            .stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle(),
+            // torch's allocator reuses memory in the order of the stream that asked for it, so the
+            // scratch may go while its kernels are still queued. It also knows a graph's own pool.
+            .allocate = [device, scratch = at::Tensor()](Index bytes) mutable {
+              scratch.reset();
+              scratch = at::empty({bytes}, at::TensorOptions(device).dtype(at::kByte));
+              return scratch.mutable_data_ptr();
+            }};
+  }
+};
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static const CudaBackend backend;
+  return backend;
+}
+
+}  // namespace tileconv::aten
