@@ -181,7 +181,7 @@ def test_unknown_names_are_refused():
         torch.ops.tileconv.convolution(*tensors, [1], [0], [1], False, [0], 1, "fft")
     with pytest.raises(ValueError, match="'fft'"):
         _C.forward(*tensors, family="fft")
-    with pytest.raises(RuntimeError, match="isa.*mmx"):
+    with pytest.raises(RuntimeError, match=r"isa.*mmx"):
         _C.forward(*tensors, isa="mmx")
     with pytest.raises(ValueError, match=r"algorithm.*'fft'"), tileconv.algorithm("fft"):
         pass
