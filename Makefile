@@ -41,12 +41,14 @@ test-pretrained: .venv/requirements-pretrained.installed build
 	$(VENV)/bin/python -m pytest tests/test_pretrained.py -m download $(ARGS)
 
 # clang-tidy leaves out the C++ that includes torch, whose headers would take it minutes a file.
+# It has no omp.h of its own, and borrows the compiler's.
 lint: $(DEV) $(BUILD)/build.ninja
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
-	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) 'csrc/(core|cpu|cuda|sampler)/.*\.cpp'
+	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) \
+	  -extra-arg=-idirafter$$($(CXX) -print-file-name=include) 'csrc/(core|cpu|cuda|sampler)/.*\.cpp'
 
 # The wheel is built from the sdist, which shows that the sdist is whole.
 wheel: $(DEV)

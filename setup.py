@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent
 PACKAGE = ROOT / "python" / "tileconv"
 sys.path.insert(0, str(ROOT / "cmake"))
 
+from find_cuda import choose  # noqa: E402
 from find_torch import find_torch  # noqa: E402
 
 
@@ -44,7 +45,9 @@ def metadata() -> tuple[str, list[str]]:
     if torch is None or "sdist" in sys.argv:
         return version, ["torch", "numpy"]
     minor = "{}.{}".format(*torch.minor)
-    flavour = "cu" + torch.cuda.replace(".", "") if torch.cuda else "cpu"
+    flavour = "cpu"
+    if choose(torch.cuda, os.environ).nvcc:
+        flavour = "cu" + torch.cuda.replace(".", "") if torch.cuda else "cuda"
     return f"{version}+torch{minor}.{flavour}", [f"torch=={minor}.*", "numpy"]
 
 
