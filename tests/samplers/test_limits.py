@@ -3,11 +3,9 @@
 import itertools
 import os
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ import torch
 from sampler_cases import MAKERS
 from torch.utils.data import DataLoader, Dataset
 
-import tileconv
+from launching import PYTHON, output_of
 from tileconv import ClassBalancedSampler, RepeatFactorSampler, WeightedSampler
 
 
@@ -96,9 +94,7 @@ print(len(race.indices()))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_lack_of_memory_is_an_ordinary_error():
-    environment = os.environ | {"PYTHONPATH": str(Path(tileconv.__file__).parents[1])}
-    command = [sys.executable, "-c", OUT_OF_MEMORY]
-    output = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    output = output_of(*PYTHON, "-c", OUT_OF_MEMORY)
     assert output.split() == ["refused"] * 5 + ["5"]
 
 

@@ -129,14 +129,10 @@ class StreamSampler(DistributedSampler[int]):
 
         A state that is damaged, or of another sampler or other weights, raises and changes nothing.
         """
-        self._load(state_dict)
-
-    def _load(self, state_dict: Mapping[str, Any]) -> state.State:
         saved = self._state(0, 0).parse(state_dict)
         self.seed = saved.seed
         self._manual_epochs |= saved.manual_epochs
         self._move_to(saved.epoch, saved.consumed)
-        return saved
 
     def _state(self, epoch: int, consumed: int) -> state.State:
         if self._fingerprint is None:
@@ -177,11 +173,10 @@ class StreamSampler(DistributedSampler[int]):
         StatefulDataLoader loads only when its loop starts, so after that loop's `set_epoch`, which
         must stand. If the saved pass had finished, it then drops the iterator for a new one.
         """
-        saved = self._load(state_dict)
+        self.load_state_dict(state_dict)
+        restored = Cursor(self.epoch, self._resume_at)
         self._resume_at = 0
-        if self._requested_epoch is not None and self._requested_epoch != saved.epoch:
+        if self._requested_epoch is not None:
             self.epoch = self._requested_epoch
-            if not self.endless and saved.consumed == self.num_samples:
-                return None
-        self._cursor = Cursor(saved.epoch, saved.consumed)
+        self._cursor = restored if self.epoch <= restored.epoch else None
         return self._cursor

@@ -1,0 +1,121 @@
+"""examples/train.py, on a few tiny images."""
+
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from launching import ENVIRONMENT, PYTHON, TWO_RANKS, output_of
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TRAIN = EXAMPLES / "train.py"
+SMALL = ["--image-size=8", "--width=4", "--batch-size=4", "--epoch-size=101", "--epochs=4"]
+
+
+@pytest.fixture
+def demo_data(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return __import__("demo_data")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Three classes of noise, each brighter in one colour."""
+    random = np.random.default_rng(0)
+    for channel, (name, count) in enumerate([("red", 20), ("green", 10), ("bleu é", 5)]):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = random.integers(0, 100, (9, 12, 3), np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(tmp_path / "images" / name / f"{index}.png")
+    return tmp_path / "images"
+
+
+def accuracy_in(output):
+    return float(re.search(r"Test accuracy, balanced: ([\d.]+)%", output)[1])
+
+
+def is_in_mid_epoch(path):
+    run = torch.load(path).get("balanced") if path.exists() else None
+    return run is not None and run["rates"] and 0 < run["consumed"] < 60
+
+
+def test_a_killed_run_resumes_to_the_same_bits(folder, tmp_path):
+    command = [*PYTHON, TRAIN, *SMALL, "--data", folder, "--checkpoint-every=1", "--output"]
+    output = output_of(*command, tmp_path / "unbroken")
+    assert accuracy_in(output) == 100
+    assert re.search(r"tileconv [\d.]+ ms, stock PyTorch [\d.]+ ms", output)
+    with Image.open(tmp_path / "unbroken/training.png") as plot:
+        plot.verify()
+
+    # Freezing it at many moments also shows that the checkpoint is never half written.
+    path = tmp_path / "killed/checkpoint.pt"
+    with subprocess.Popen([*command, path.parent], env=ENVIRONMENT) as process:
+        try:
+            while not is_in_mid_epoch(path):
+                assert process.poll() is None
+                process.send_signal(signal.SIGCONT)
+                time.sleep(0.02)
+                process.send_signal(signal.SIGSTOP)
+        finally:
+            process.kill()
+    output = output_of(*command, path.parent, "--resume")
+    assert re.search(r"Resuming 'balanced' after [123] epochs and [1-9]\d* samples", output)
+
+    unbroken, resumed = torch.load(tmp_path / "unbroken/checkpoint.pt"), torch.load(path)
+    for name, run in unbroken.items():
+        assert resumed[name]["rates"] == run["rates"] == [0.1, 0.1, 0.05, 0.025]
+        torch.testing.assert_close(resumed[name]["model"], run["model"], rtol=0, atol=0)
+
+
+def test_it_trains_under_torchrun(folder, tmp_path):
+    output = output_of(*TWO_RANKS, TRAIN, *SMALL, "--data", folder, "--output", tmp_path)
+    assert output.count("Test accuracy, balanced") == 1
+    assert accuracy_in(output) == 100
+    model = torch.load(tmp_path / "checkpoint.pt")["balanced"]["model"]
+    assert model["0.1.num_batches_tracked"] == 4 * 13  # Half the steps of one rank.
+
+
+@pytest.mark.slow
+def test_the_digits_pass_95_percent(tmp_path):
+    assert accuracy_in(output_of(*PYTHON, TRAIN, "--output", tmp_path)) > 95
+
+
+def test_the_split_cuts_a_long_tail_and_shares_no_image(demo_data):
+    labels = torch.arange(300) % 3
+    train, test = demo_data.split(demo_data.Images(torch.arange(300), labels, list("abc")), 16)
+    assert train.labels.bincount().tolist() == [80, 20, 5]
+    assert test.labels.bincount().tolist() == [20, 20, 20]
+    assert not set(train.pixels.tolist()) & set(test.pixels.tolist())
+
+
+def test_a_folder_may_hold_other_files_and_any_kind_of_image(demo_data, folder):
+    (folder / ".ipynb_checkpoints").mkdir()
+    for name in ["labels.csv", "red/Thumbs.db", "red/._0.png", "red/notes.pdf"]:
+        (folder / name).write_text("not an image")
+    Image.fromarray(np.full((5, 5), 0x8080, np.uint16)).save(folder / "red/x16.PNG")
+    Image.new("LA", (5, 5), (0, 0)).save(folder / "red/y transparent.png")
+    images = demo_data.load_folder(folder, 4)
+    assert images.class_names == ["bleu é", "green", "red"]
+    assert images.labels.bincount().tolist() == [5, 10, 22]
+    assert [image.unique().tolist() for image in images.pixels[-2:]] == [[128], [255]]
+
+
+def test_a_folder_that_cannot_serve_gets_the_cause(demo_data, folder):
+    (folder / "red/cut.png").write_bytes((folder / "red/0.png").read_bytes()[:60])
+    for root, message in [
+        (folder, "cut.png can't be read"),
+        (folder / "red", "subfolder for each class"),
+        (folder / "absent", "not a folder"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            demo_data.load_folder(root, 4)
+    (folder / "empty").mkdir()
+    with pytest.raises(ValueError, match="empty needs an image"):
+        demo_data.load_folder(folder, 4)
