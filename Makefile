@@ -31,7 +31,7 @@ test-cuda: $(BUILD)/build.ninja
 
 # nvcc builds the package and the GPU tests, and fails on a register spill. Then the package loads.
 check-cuda: $(DEV)
-	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --refuse-spills
+	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --strict
 
 # The wheel in a new environment, and the C++ example.
 test-install: wheel build

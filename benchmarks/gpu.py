@@ -6,6 +6,7 @@ can run alone, once `build` has. All that it writes is in build/gpu.
 
 import argparse
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -42,6 +43,15 @@ def run(*command: object, **variables: str) -> bool:
     return subprocess.run(words, cwd=ROOT, env=environment).returncode == 0
 
 
+def accesses_stay_wide() -> bool:
+    """No element is one byte, so such an access is a wide one that nvcc has taken apart."""
+    listings = {path.name: path.read_text() for path in BUILD.glob("csrc/cuda/*.ptx")}
+    by_bytes = re.compile(r"\b(ld|st)\.(shared|global)\S*\.[usb]8\b")
+    split = [name for name, text in listings.items() if by_bytes.search(text)]
+    print(f"{len(split)} of {len(listings)} PTX files move single bytes", *split)
+    return bool(listings) and not split
+
+
 def build(options: argparse.Namespace) -> bool:
     """For TORCH_CUDA_ARCH_LIST, or else for the GPUs that are here."""
     gpus = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
@@ -57,13 +67,14 @@ def build(options: argparse.Namespace) -> bool:
         f"-DCMAKE_MAKE_PROGRAM={tool('ninja')}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-DTILECONV_OUTPUT_DIR={SITE / 'tileconv'}",
-        f"-DTILECONV_REFUSE_SPILLS={options.refuse_spills}",
+        f"-DTILECONV_CUDA_STRICT={options.strict}",
         "-DCMAKE_CUDA_FLAGS=-lineinfo",  # For compute-sanitizer. The code stays the same.
     ]
     loads = "from tileconv import _C; assert _C.has_cuda_kernels()"
     return (
         run(cmake, "-S", ROOT, "-B", BUILD, "-G", "Ninja", *settings, **switches)
         and run(cmake, "--build", BUILD, "--target", "all", "cuda_tests", **switches)
+        and (not options.strict or accesses_stay_wide())
         and run(sys.executable, "-c", loads)
         and run(sys.executable, "-m", "tileconv")
     )
@@ -102,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="stage", help=f"{', '.join(STAGES)} (all)")
     parser.add_argument(
-        "--refuse-spills", action="store_true", help="fail the build on a register spill"
+        "--strict", action="store_true", help="fail the build on a register spill or a split access"
     )
     options = parser.parse_args()
     stages = options.stages or list(STAGES)

@@ -80,7 +80,8 @@ struct Correlate : DepthwiseTraits<T, 3> {
   }
 
   static TILECONV_DEVICE void run(const Arguments& plan, Index block) {
-    const Groups groups = take_group_tile(plan, block);
+    int tile = static_cast<int>(block);
+    const Groups groups = take_group_tile(plan, tile);
     const Seat seat = take_seat(plan, groups);
     const bool works = seat.has_channel && seat.slot * kStripsPerThread < plan.strips;
     const T* bias = advance(static_cast<const T*>(plan.bias),
@@ -93,19 +94,17 @@ struct Correlate : DepthwiseTraits<T, 3> {
     }
 
     TILECONV_NO_UNROLL
-    for (int tap_tile = 0;; ++tap_tile) {
-      Index beyond = tap_tile;
-      const FirstTaps taps = take_tap_tile(plan, beyond);
-      if (beyond > 0) break;
-      const Origin origin = locate_tile(plan, block);
-      fill_table<true>(plan, origin, taps, groups);
-      if (tap_tile == 0) fill_table<false>(plan, origin, taps, groups);
+    for (int tap_tile = 0; tap_tile < plan.tap_tiles; ++tap_tile) {
+      int digits = tap_tile;
+      const FirstTaps taps = take_tap_tile(plan, digits);
+      fill_table<T, true>(plan, tile, taps, groups);
+      if (tap_tile == 0) fill_table<T, false>(plan, tile, taps, groups);
       TILECONV_NO_UNROLL
       for (int i = thread_index(); i < plan.lines.value(); i += kDepthwiseThreads) {
         store_shared(shared_at<Line>(plan.lines_at) + i, describe_line(plan, taps, i));
       }
       barrier();
-      load_planes<T, kLoadRegisters>(plan.x, groups);
+      load_planes<T, kLoadRegisters>(plan.x);
       load_weights(plan, groups);
       barrier();
       if (works) add_tile(sums, plan, seat);
@@ -127,7 +126,7 @@ struct Correlate : DepthwiseTraits<T, 3> {
       }
     }
     barrier();
-    store_planes<T>(plan.y, groups);
+    store_planes<T>(plan.y);
   }
 };
 

@@ -12,8 +12,8 @@ constexpr int kQuad = 4;  // Sums in a 16-byte access of float32.
 constexpr std::array kLaneCounts = {8, 16, 32};
 // A first bound on a tile's taps along one axis, which keeps its size far from overflow.
 constexpr Index kMaxTileTaps = 256;
-// Kernels count taps in an int, which saves them registers.
-constexpr Index kMaxTaps = Index{1} << 30;
+// Kernels count taps and tiles in an int, which saves them registers and time.
+constexpr Index kMaxCount = Index{1} << 30;
 
 // The size of the fewest equal pieces of `total` that are no larger than `limit`.
 Index even_piece(Index total, Index limit) {
@@ -33,7 +33,7 @@ std::optional<Geometry> split_axes(const Problem& problem, bool reduces) {
   const Index widest = std::max(problem.in_channels, problem.out_channels);
   const bool empty = problem.batch == 0 || problem.in_channels == 0 || problem.out_channels == 0 ||
                      volume(problem.extents(&Axis::output)) == 0;
-  if (empty || widest > kMaxNarrowChannels || problem.taps() > kMaxTaps) return std::nullopt;
+  if (empty || widest > kMaxNarrowChannels || problem.taps() > kMaxCount) return std::nullopt;
   Geometry whole{problem, reduces};
   for (int a = 0; a < kAxes; ++a) {
     Axis& axis = whole.problem.axes[a];
@@ -59,7 +59,7 @@ struct Shape {
 };
 
 struct PlaneSizes {
-  Index channels, rows, columns, segment, pitch, skew, bytes, table_bytes;
+  Index channels, rows, columns, across, down, segment, pitch, skew, bytes, table_bytes;
 };
 
 // What follows from a shape.
@@ -69,16 +69,19 @@ struct Sizes {
   Index planes_bytes, bytes;
 };
 
-PlaneSizes size_planes(DType dtype, Index channels, Index rows, Index segments, Index segment) {
+PlaneSizes size_planes(DType dtype, const ActivationStrides& strides, Index channels, Index rows,
+                       Index segments, Index segment) {
   const Index chunks = ceil_div(channels, chunk_size(dtype));
   PlaneSizes sizes{.channels = channels, .rows = rows, .columns = segments * segment};
+  sizes.across = sizes.columns * (strides.channel == 1 ? chunks : 1);
+  sizes.down = rows * (strides.channel == 1 ? 1 : chunks);
   sizes.segment = segment;
   sizes.pitch = odd_quads(rows * sizes.columns);
   // A warp covers this many positions of each chunk.
   sizes.skew = round_up(ceil_div(kWarpSize, chunks), kQuad) % kWarpSize;
   const Index planes = chunks * chunk_size(dtype);
   sizes.bytes = (planes * sizes.pitch + (planes - 1) / 8 * sizes.skew) * sum_bytes(dtype);
-  sizes.table_bytes = (rows + sizes.columns) * Index{sizeof(TableEntry)};
+  sizes.table_bytes = (sizes.down + sizes.columns) * Index{sizeof(TableEntry)};
   return sizes;
 }
 
@@ -92,10 +95,10 @@ Sizes size_tile(const Geometry& whole, const Shape& shape) {
   sizes.lane_pitch = odd_quads(problem.in_channels * sizes.lines * sizes.line_pitch);
   sizes.runs = ceil_div(shape.taps[kWidth], kRunLength);
   sizes.jobs = problem.in_channels * sizes.lines * sizes.runs;
-  sizes.x = size_planes(problem.dtype, sizes.groups * problem.in_channels, extent(0) * extent(1),
-                        shape.residues * whole.phases[kWidth],
+  sizes.x = size_planes(problem.dtype, problem.x, sizes.groups * problem.in_channels,
+                        extent(0) * extent(1), shape.residues * whole.phases[kWidth],
                         round_up(shape.steps[kWidth] + shape.taps[kWidth] - 1, kQuad));
-  sizes.y = size_planes(problem.dtype, sizes.groups * problem.out_channels,
+  sizes.y = size_planes(problem.dtype, problem.y, sizes.groups * problem.out_channels,
                         shape.steps[0] * shape.steps[1], shape.residues, shape.steps[kWidth]);
   const Index sum = sum_bytes(problem.dtype);
   if (whole.reduces) {
@@ -160,6 +163,19 @@ double estimate_cost(const Geometry& whole, const Shape& shape, const Sizes& siz
          real(count_tiles(whole.residues, {1, 1, shape.residues}));
 }
 
+// A bound on the blocks of either primitive, and so on each of their digits.
+bool has_countable_tiles(const Geometry& whole, const Shape& shape, const Sizes& sizes) {
+  double count = 1;
+  for (const Index factor :
+       {whole.problem.batch, ceil_div(whole.problem.groups, sizes.groups),
+        count_tiles(whole.steps, shape.steps), count_tiles(whole.residues, {1, 1, shape.residues}),
+        count_tiles(whole.taps, shape.taps),
+        ceil_div(sizes.jobs, kDepthwiseThreads / shape.lanes)}) {
+    count *= static_cast<double>(factor);
+  }
+  return count <= kMaxCount;
+}
+
 // Tries a dozen shapes that fill the block: this runs on every call.
 std::optional<Shape> choose_shape(const Geometry& whole) {
   constexpr Index kDeepTile = 4;
@@ -183,7 +199,8 @@ std::optional<Shape> choose_shape(const Geometry& whole) {
       while (sizes.bytes > kDepthwiseSharedBytes && shrink(whole, shape)) {
         sizes = size_tile(whole, shape);
       }
-      if (sizes.bytes > kDepthwiseSharedBytes) continue;
+      if (sizes.bytes > kDepthwiseSharedBytes || !has_countable_tiles(whole, shape, sizes))
+        continue;
       const double cost = estimate_cost(whole, shape, sizes);
       if (best && cost >= best_cost) continue;
       best = shape;
@@ -193,22 +210,27 @@ std::optional<Shape> choose_shape(const Geometry& whole) {
   return best;
 }
 
-// Whatever fits shared memory fits an int.
+// choose_shape() has made sure that they fit.
 int to_int(Index value) { return static_cast<int>(value); }
-SmallDivisor to_divisor(Index value) { return SmallDivisor(to_int(value)); }
+IntDivisor to_divisor(Index value) { return IntDivisor(to_int(value)); }
 
 Planes describe_planes(const Problem& problem, const PlaneSizes& sizes, const void* data,
                        const ActivationStrides& strides, Index group_channels,
                        const Extents& extents) {
   const Index size = chunk_size(problem.dtype);
+  const Index threads_across = even_piece(sizes.across, kDepthwiseThreads);
   return {
       .data = data,
       .strides = strides,
       .group_channels = to_int(group_channels),
       .rows = to_divisor(sizes.rows),
-      .columns = to_divisor(sizes.columns),
       .chunks = to_divisor(ceil_div(sizes.channels, size)),
       .segment = to_divisor(sizes.segment),
+      .columns = to_int(sizes.columns),
+      .across = to_int(sizes.across),
+      .down = to_int(sizes.down),
+      .threads_across = to_divisor(threads_across),
+      .threads_down = to_int(kDepthwiseThreads / threads_across),
       .pitch = to_int(sizes.pitch),
       .skew = to_int(sizes.skew),
       .along_channels = strides.channel == 1,
@@ -226,8 +248,9 @@ DepthwiseTiles describe_tiles(const Geometry& whole, const Shape& shape, const S
                        .y = describe_planes(problem, sizes.y, y, problem.y, problem.out_channels,
                                             problem.extents(&Axis::output)),
                        .groups = problem.groups,
-                       .group_tiles = Divisor(ceil_div(problem.groups, sizes.groups)),
+                       .group_tiles = to_divisor(ceil_div(problem.groups, sizes.groups)),
                        .groups_per_tile = to_int(sizes.groups),
+                       .tap_tiles = to_int(count_tiles(whole.taps, shape.taps)),
                        .lanes = to_divisor(shape.lanes),
                        .in_channels = to_divisor(problem.in_channels),
                        .out_channels = to_divisor(problem.out_channels),
@@ -244,14 +267,14 @@ DepthwiseTiles describe_tiles(const Geometry& whole, const Shape& shape, const S
         .interleave = whole.interleave[a],
         .taps_in_all_phases = axis.kernel / whole.phases[a],
         .longer_phases = to_int(axis.kernel % whole.phases[a]),
-        .residue_tiles = Divisor(ceil_div(whole.residues[a], a == kWidth ? shape.residues : 1)),
-        .step_tiles = Divisor(ceil_div(whole.steps[a], shape.steps[a])),
-        .tap_tiles = Divisor(ceil_div(whole.taps[a], shape.taps[a])),
+        .residue_tiles = to_divisor(ceil_div(whole.residues[a], a == kWidth ? shape.residues : 1)),
+        .step_tiles = to_divisor(ceil_div(whole.steps[a], shape.steps[a])),
+        .tap_tiles = to_divisor(ceil_div(whole.taps[a], shape.taps[a])),
         .phases = to_divisor(whole.phases[a]),
         .steps = to_divisor(shape.steps[a]),
         .taps = to_divisor(shape.taps[a]),
         .span = to_divisor(shape.steps[a] + shape.taps[a] - 1)};
-    tiles.blocks *= tiles.axes[a].residue_tiles.value() * tiles.axes[a].step_tiles.value();
+    tiles.blocks *= Index{tiles.axes[a].residue_tiles.value()} * tiles.axes[a].step_tiles.value();
   }
   tiles.y.planes_at = whole.reduces ? to_int(sizes.x.bytes) : 0;
   tiles.x.table_at = to_int(sizes.planes_bytes);
@@ -294,13 +317,12 @@ std::optional<DepthwiseReduction> plan_depthwise_reduction(const Problem& proble
   const Index jobs_per_block = even_piece(sizes.jobs, slots);
   plan.runs = to_divisor(sizes.runs);
   plan.jobs_per_block = to_divisor(jobs_per_block);
-  plan.job_tiles = Divisor(ceil_div(sizes.jobs, jobs_per_block));
+  plan.job_tiles = to_divisor(ceil_div(sizes.jobs, jobs_per_block));
   plan.jobs = to_int(sizes.jobs);
   plan.shares = to_int(slots / jobs_per_block);
   plan.strips_at = plan.y.table_at + to_int(sizes.y.table_bytes);
-  plan.tiles = plan.blocks;
-  const Index blocks =
-      plan.group_tiles.value() * plan.job_tiles.value() * count_tiles(whole->taps, shape->taps);
+  plan.tiles = to_int(plan.blocks);
+  const Index blocks = Index{plan.group_tiles.value()} * plan.job_tiles.value() * plan.tap_tiles;
   plan.sums = plan_partial_sums(problem, pitch, plan.tiles, blocks);
   plan.blocks = blocks * plan.sums.splits;
   return plan;

@@ -37,15 +37,15 @@ struct AxisTiles {
   Index interleave = 1;
   Index taps_in_all_phases = 0;
   int longer_phases = 0;  // The first phases have one tap more.
-  Divisor residue_tiles, step_tiles, tap_tiles;
-  SmallDivisor phases, steps, taps, span;  // Of one tile.
+  IntDivisor residue_tiles, step_tiles, tap_tiles;
+  IntDivisor phases, steps, taps, span;  // Of one tile.
 };
 
 // A row's or a column's part of an address.
 struct alignas(kChunkBytes) TableEntry {
   std::uint64_t offset;  // In the tensor.
   int slot;              // In a plane.
-  int exists;
+  int channels;          // That exist from here on: none in the padding.
 };
 
 // The taps of a tile that share depth, height and phase: they slide along one segment.
@@ -65,7 +65,13 @@ struct Planes {
   const void* data = nullptr;
   ActivationStrides strides;
   int group_channels = 0;
-  SmallDivisor rows, columns, chunks, segment;
+  IntDivisor rows, chunks, segment;
+  int columns = 0;
+  // A thread keeps to one of `across` places in a row, and walks `down` the rows. The chunks of
+  // channels count across if `along_channels`, and otherwise down. The threads form a rectangle.
+  int across = 0, down = 0;
+  IntDivisor threads_across;
+  int threads_down = 0;
   int pitch = 0;  // Four times an odd number: eight planes then differ in their 16-byte banks.
   int skew = 0;   // Added every eight planes, so that a warp that takes many chunks spreads out.
   int planes_at = 0, table_at = 0;  // In bytes of shared memory.
@@ -80,11 +86,12 @@ struct DepthwiseTiles {
   Planes x, y;
   Extents tap_strides{};
   Index groups = 0;
-  Divisor group_tiles;
+  IntDivisor group_tiles;
   int groups_per_tile = 0;
-  SmallDivisor lanes;  // Threads that take the same strips of different output channels.
-  SmallDivisor in_channels, out_channels;  // In a group.
-  SmallDivisor residues, strips_per_segment, lines;
+  int tap_tiles = 0;  // Of all axes together.
+  IntDivisor lanes;   // Threads that take the same strips of different output channels.
+  IntDivisor in_channels, out_channels;  // In a group.
+  IntDivisor residues, strips_per_segment, lines;
   int strips = 0;
   int shared_bytes = 0;
   Index blocks = 0;
@@ -94,23 +101,23 @@ struct DepthwiseCorrelation : DepthwiseTiles {
   const void* w = nullptr;
   const void* bias = nullptr;
   Index w_group = 0, w_out = 0, w_in = 0;
-  SmallDivisor line_pitch;  // Weights lie as [lane][input channel][line][tap].
+  IntDivisor line_pitch;  // Weights lie as [lane][input channel][line][tap].
   int lane_pitch = 0;
   int weights_at = 0, lines_at = 0;
 };
 
 // A thread's job is one run of one line and input channel. The threads of a job share the strips.
 struct DepthwiseReduction : DepthwiseTiles {
-  SmallDivisor runs, jobs_per_block;
-  Divisor job_tiles;
+  IntDivisor runs, jobs_per_block;
+  IntDivisor job_tiles;
   int jobs = 0, shares = 0;
   int strips_at = 0;
-  Index tiles = 0;  // Of positions, over the whole batch.
+  int tiles = 0;  // Of positions, over the whole batch.
   PartialSums sums;
 };
 
-// Nothing if the groups are wide, a size is 0, the taps overflow an int, or the phases of one strip
-// overflow shared memory. A unit-stride problem has a single phase, which always fits.
+// Nothing if the groups are wide, a size is 0, the taps or tiles overflow an int, or the phases of
+// one strip overflow shared memory. A unit-stride problem has a single phase, which always fits.
 std::optional<DepthwiseCorrelation> plan_depthwise_correlation(const Problem& problem,
                                                                const void* x, const void* y);
 std::optional<DepthwiseReduction> plan_depthwise_reduction(const Problem& problem, const void* x,

@@ -43,13 +43,13 @@ struct Reduce : DepthwiseTraits<T, 2> {
     const bool by_step = plan.y.along_channels;  // The table's order.
     const int pitch = by_step ? 1 : plan.residues.value();
     const TableEntry* column =
-        table + plan.y.rows.value() + residue * (by_step ? plan.y.segment.value() : 1);
+        table + plan.y.down + residue * (by_step ? plan.y.segment.value() : 1);
     int count = 0;
     TILECONV_UNROLL
     for (int i = 0; i < kStripLength; ++i) {
-      count += load_shared(&column[(step + i) * pitch].exists);
+      count += load_shared(&column[(step + i) * pitch].channels) > 0;
     }
-    return load_shared(&table[strip].exists) ? count : 0;
+    return load_shared(&table[strip].channels) > 0 ? count : 0;
   }
 
   static TILECONV_DEVICE void add_tile(Sums& sums, const Arguments& plan, const Job& job) {
@@ -80,28 +80,27 @@ struct Reduce : DepthwiseTraits<T, 2> {
   }
 
   static TILECONV_DEVICE void run(const Arguments& plan, Index block) {
-    const Groups groups = take_group_tile(plan, block);
-    const int job_tile = static_cast<int>(plan.job_tiles.take_digit(block));
-    const FirstTaps first = take_tap_tile(plan, block);
-    const Index split = block;
+    int split = static_cast<int>(block);
+    const Groups groups = take_group_tile(plan, split);
+    const int job_tile = plan.job_tiles.take_digit(split);
+    const FirstTaps first = take_tap_tile(plan, split);
     const Job job = take_job(plan, groups, job_tile, first);
 
     Sums sums = {};
     // The splits take turns, so blocks that run together read neighbouring tiles, and share halos.
     TILECONV_NO_UNROLL
-    for (Index tile = split; tile < plan.tiles; tile += plan.sums.splits) {
+    for (int tile = split; tile < plan.tiles; tile += static_cast<int>(plan.sums.splits)) {
       // The slowest warps may still be adding the last tile, but they read no table.
-      const Origin origin = locate_tile(plan, tile);
-      fill_table<true>(plan, origin, first, groups);
-      fill_table<false>(plan, origin, first, groups);
+      fill_table<T, true>(plan, tile, first, groups);
+      fill_table<T, false>(plan, tile, first, groups);
       barrier();
       const int strip = kDepthwiseThreads - 1 - thread_index();
       if (strip < plan.strips) {
         store_shared(shared_at<Strip>(plan.strips_at) + strip,
                      {strip_slot(plan, strip), count_steps(plan, strip)});
       }
-      load_planes<T, kLoadRegisters>(plan.x, groups);
-      load_planes<T, kLoadRegisters>(plan.y, groups);
+      load_planes<T, kLoadRegisters>(plan.x);
+      load_planes<T, kLoadRegisters>(plan.y);
       barrier();
       if (job.works) add_tile(sums, plan, job);
     }

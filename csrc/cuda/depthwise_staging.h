@@ -1,8 +1,8 @@
 // Moves halo tiles between global memory and their planes. Layout matters here alone.
 //
-// A thread moves a chunk of channels at one position. In channels_last, neighbouring lanes take the
-// chunks of a position; otherwise they take neighbouring columns. An address is the sum of a row's
-// and a column's part, which the block first writes to a table.
+// A thread moves a chunk of channels at a time, down a column. In channels_last, neighbouring lanes
+// take the chunks of a position; otherwise they take neighbouring columns. An address is the sum of
+// a row's and a column's part, which the block first writes to a table.
 #pragma once
 
 #include "cuda/chunks.h"
@@ -30,18 +30,18 @@ TILECONV_DEVICE int clamp_count(Index count, int limit) {
 
 // Where a tile of positions starts.
 struct Origin {
-  Index image;
+  int image;
   Index residue[kAxes];
   Index step[kAxes];
 };
 
-TILECONV_DEVICE Origin locate_tile(const DepthwiseTiles& tiles, Index tile) {
+TILECONV_DEVICE Origin locate_tile(const DepthwiseTiles& tiles, int tile) {
   Origin origin;
   TILECONV_UNROLL
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisTiles& along = tiles.axes[a];
     origin.residue[a] = along.residue_tiles.take_digit(tile);
-    origin.step[a] = along.step_tiles.take_digit(tile) * along.steps.value();
+    origin.step[a] = Index{along.step_tiles.take_digit(tile)} * along.steps.value();
   }
   origin.residue[2] *= tiles.residues.value();
   origin.image = tile;
@@ -53,12 +53,12 @@ struct FirstTaps {
   int at[kAxes];
 };
 
-TILECONV_DEVICE FirstTaps take_tap_tile(const DepthwiseTiles& tiles, Index& index) {
+TILECONV_DEVICE FirstTaps take_tap_tile(const DepthwiseTiles& tiles, int& index) {
   FirstTaps first;
   TILECONV_UNROLL
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisTiles& along = tiles.axes[a];
-    first.at[a] = static_cast<int>(along.tap_tiles.take_digit(index)) * along.taps.value();
+    first.at[a] = along.tap_tiles.take_digit(index) * along.taps.value();
   }
   return first;
 }
@@ -69,34 +69,47 @@ struct Groups {
   int count;
 };
 
-TILECONV_DEVICE Groups take_group_tile(const DepthwiseTiles& tiles, Index& block) {
-  const Index first = tiles.group_tiles.take_digit(block) * tiles.groups_per_tile;
+TILECONV_DEVICE Groups take_group_tile(const DepthwiseTiles& tiles, int& block) {
+  const Index first = Index{tiles.group_tiles.take_digit(block)} * tiles.groups_per_tile;
   return {first, clamp_count(tiles.groups - first, tiles.groups_per_tile)};
 }
 
+// The entry of a later chunk of channels.
+template <class T>
+TILECONV_DEVICE TableEntry at_chunk(const TableEntry& entry, const Planes& planes, int chunk) {
+  const int channel = chunk * kChunkSize<T>;
+  return {entry.offset + channel * planes.strides.channel, entry.slot + planes.plane(channel),
+          entry.channels - channel};
+}
+
 // Fills the table of x's tile (kInput) or y's: first its rows, then its columns.
-template <bool kInput>
-TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, const Origin& origin,
-                                const FirstTaps& taps, const Groups& groups) {
+template <class T, bool kInput>
+TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, int tile, const FirstTaps& taps,
+                                const Groups& groups) {
   const Planes& planes = kInput ? tiles.x : tiles.y;
-  const int rows = planes.rows.value();
+  const int rows = planes.down;
   // y's entries go to the last threads, so that other warps work on x's meanwhile.
   const int thread = kInput ? thread_index() : kDepthwiseThreads - 1 - thread_index();
   TILECONV_NO_UNROLL
-  for (int i = thread; i < rows + planes.columns.value(); i += kDepthwiseThreads) {
-    TableEntry entry{0, 0, 1};
+  for (int i = thread; i < rows + planes.columns; i += kDepthwiseThreads) {
+    const Origin origin = locate_tile(tiles, tile);
+    TableEntry entry{0, 0, groups.count * planes.group_channels};
     const auto add_axis = [&](int a, int residue, int phase, int step) {
       const AxisTiles& along = tiles.axes[a];
       const Axis& axis = along.axis;
       const Index first_step = origin.step[a] + (kInput ? taps.at[a] : 0);
       Index position = origin.residue[a] + residue + (first_step + step) * along.interleave;
       if (kInput) position = position * axis.stride + phase * axis.dilation - axis.pad;
-      entry.exists &= origin.residue[a] + residue < along.interleave && position >= 0 &&
-                      position < (kInput ? axis.input : axis.output);
+      const bool exists =
+          origin.residue[a] + residue < along.interleave &&
+          static_cast<Offset>(position) < static_cast<Offset>(kInput ? axis.input : axis.output);
+      if (!exists) entry.channels = 0;
       entry.offset += static_cast<Offset>(position) * planes.strides.space[a];
     };
     if (i < rows) {
-      int rest = i;
+      int chunk = i;
+      int rest = planes.rows.take_digit(chunk);
+      entry.slot = rest * planes.columns;
       TILECONV_UNROLL
       for (int a = 1; a >= 0; --a) {
         const AxisTiles& along = tiles.axes[a];
@@ -105,7 +118,7 @@ TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, const Origin& origi
       }
       entry.offset += origin.image * planes.strides.batch +
                       groups.first * planes.group_channels * planes.strides.channel;
-      entry.slot = i * planes.columns.value();
+      entry = at_chunk<T>(entry, planes, chunk);
     } else {
       // Lanes that take columns want them in the tensor's order, for whole sectors. Lanes that take
       // channels have those anyway, and the plane's order spreads them over the banks.
@@ -116,7 +129,7 @@ TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, const Origin& origi
       const int residue = tiles.residues.take_digit(rest);
       step += rest;
       add_axis(2, residue, phase, step);
-      entry.exists &= step < along.span.value();
+      if (step >= along.span.value()) entry.channels = 0;
       entry.slot =
           (residue * (kInput ? along.phases.value() : 1) + phase) * planes.segment.value() + step;
     }
@@ -132,79 +145,89 @@ struct Item {
   int channels;  // That exist.
 };
 
-TILECONV_DEVICE int count_items(const Planes& planes) {
-  return planes.rows.value() * planes.columns.value() * planes.chunks.value();
+template <class T>
+TILECONV_DEVICE Item<T> locate_item(const Planes& planes, const TableEntry& column, int down) {
+  const TableEntry row = load_shared(shared_at<TableEntry>(planes.table_at) + down);
+  return {advance(static_cast<T*>(const_cast<void*>(planes.data)), row.offset + column.offset),
+          shared_at<Sum<T>>(planes.planes_at) + column.slot + row.slot,
+          row.channels < column.channels ? row.channels : column.channels};
 }
 
-template <class T>
-TILECONV_DEVICE Item<T> locate_item(const Planes& planes, const Groups& groups, int index) {
-  int chunk = planes.along_channels ? planes.chunks.take_digit(index) : 0;
-  const TableEntry* table = shared_at<TableEntry>(planes.table_at);
-  const TableEntry column =
-      load_shared(table + planes.rows.value() + planes.columns.take_digit(index));
-  const TableEntry row = load_shared(table + planes.rows.take_digit(index));
-  const int channel = (chunk + index) * kChunkSize<T>;
-  return {advance(static_cast<T*>(const_cast<void*>(planes.data)),
-                  row.offset + column.offset + channel * planes.strides.channel),
-          shared_at<Sum<T>>(planes.planes_at) + planes.plane(channel) + row.slot + column.slot,
-          row.exists & column.exists ? groups.count * planes.group_channels - channel : 0};
+// Calls walk(column, first row) for each place across the tile that this thread takes.
+template <class T, class Walk>
+TILECONV_DEVICE void for_my_columns(const Planes& planes, Walk walk) {
+  int first_row = thread_index();
+  int across = planes.threads_across.take_digit(first_row);
+  if (first_row >= planes.threads_down) return;
+  TILECONV_NO_UNROLL
+  for (; across < planes.across; across += planes.threads_across.value()) {
+    int column = across;
+    const int chunk = planes.along_channels ? planes.chunks.take_digit(column) : 0;
+    const TableEntry* columns = shared_at<TableEntry>(planes.table_at) + planes.down;
+    walk(at_chunk<T>(load_shared(columns + column), planes, chunk), first_row);
+  }
 }
 
 template <class T, int kRegisters, int kAccess>
-TILECONV_DEVICE void load_items(const Planes& planes, const Groups& groups) {
+TILECONV_DEVICE void load_items(const Planes& planes) {
   constexpr int kInFlight = kRegisters / (kAccess * sizeof(T) == 2 ? 8 : 4);
-  const int items = count_items(planes);
-  TILECONV_NO_UNROLL
-  for (int first = thread_index(); first < items; first += kInFlight * kDepthwiseThreads) {
-    LooseChunk<T, kAccess> held[kInFlight] = {};
-    Sum<T>* targets[kInFlight] = {};
-    TILECONV_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kDepthwiseThreads >= items) break;
-      const Item<T> item = locate_item<T>(planes, groups, first + i * kDepthwiseThreads);
-      held[i] = gather_chunk<kAccess>(item.global, planes.strides.channel, item.channels);
-      targets[i] = item.shared;
-    }
-    TILECONV_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kDepthwiseThreads >= items) break;
+  const int step = planes.threads_down;
+  for_my_columns<T>(planes, [&](const TableEntry& column, int first) {
+    TILECONV_NO_UNROLL
+    for (; first < planes.down; first += kInFlight * step) {
+      // Left unset, they would count as alive from one round to the next, and spill.
+      LooseChunk<T, kAccess> held[kInFlight] = {};
+      Sum<T>* targets[kInFlight] = {};
       TILECONV_UNROLL
-      for (int c = 0; c < kChunkSize<T>; ++c) {
-        store_shared(targets[i] + c * planes.pitch, widen(held[i][c]));
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * step >= planes.down) break;
+        const Item<T> item = locate_item<T>(planes, column, first + i * step);
+        held[i] = gather_chunk<kAccess>(item.global, planes.strides.channel, item.channels);
+        targets[i] = item.shared;
+      }
+      TILECONV_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * step >= planes.down) break;
+        TILECONV_UNROLL
+        for (int c = 0; c < kChunkSize<T>; ++c) {
+          store_shared(targets[i] + c * planes.pitch, widen(held[i][c]));
+        }
       }
     }
-  }
+  });
 }
 
 template <class T, int kAccess>
-TILECONV_DEVICE void store_items(const Planes& planes, const Groups& groups) {
-  TILECONV_NO_UNROLL
-  for (int index = thread_index(); index < count_items(planes); index += kDepthwiseThreads) {
-    const Item<T> item = locate_item<T>(planes, groups, index);
-    Chunk<T> chunk;
-    TILECONV_UNROLL
-    for (int c = 0; c < kChunkSize<T>; ++c) {
-      chunk.at[c] = narrow<T>(load_shared(item.shared + c * planes.pitch));
+TILECONV_DEVICE void store_items(const Planes& planes) {
+  for_my_columns<T>(planes, [&](const TableEntry& column, int row) {
+    TILECONV_NO_UNROLL
+    for (; row < planes.down; row += planes.threads_down) {
+      const Item<T> item = locate_item<T>(planes, column, row);
+      Chunk<T> chunk;
+      TILECONV_UNROLL
+      for (int c = 0; c < kChunkSize<T>; ++c) {
+        chunk.at[c] = narrow<T>(load_shared(item.shared + c * planes.pitch));
+      }
+      scatter_chunk<kAccess>(item.global, planes.strides.channel, item.channels, chunk);
     }
-    scatter_chunk<kAccess>(item.global, planes.strides.channel, item.channels, chunk);
-  }
+  });
 }
 
 // Whatever doesn't exist becomes zero. A thread fills kRegisters with loads before it waits.
 template <class T, int kRegisters, int kAccess = kChunkSize<T>>
-TILECONV_DEVICE void load_planes(const Planes& planes, const Groups& groups) {
+TILECONV_DEVICE void load_planes(const Planes& planes) {
   if constexpr (kAccess > 1) {
-    if (planes.access < kAccess) return load_planes<T, kRegisters, kAccess / 2>(planes, groups);
+    if (planes.access < kAccess) return load_planes<T, kRegisters, kAccess / 2>(planes);
   }
-  load_items<T, kRegisters, kAccess>(planes, groups);
+  load_items<T, kRegisters, kAccess>(planes);
 }
 
 template <class T, int kAccess = kChunkSize<T>>
-TILECONV_DEVICE void store_planes(const Planes& planes, const Groups& groups) {
+TILECONV_DEVICE void store_planes(const Planes& planes) {
   if constexpr (kAccess > 1) {
-    if (planes.access < kAccess) return store_planes<T, kAccess / 2>(planes, groups);
+    if (planes.access < kAccess) return store_planes<T, kAccess / 2>(planes);
   }
-  store_items<T, kAccess>(planes, groups);
+  store_items<T, kAccess>(planes);
 }
 
 }  // namespace tileconv::cuda

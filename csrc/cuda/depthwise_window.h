@@ -58,7 +58,7 @@ TILECONV_DEVICE Line describe_line(const DepthwiseTiles& tiles, const FirstTaps&
     if (a == 2) {
       line.taps = clamp_count(left, line.taps);
       line.slot = phase * pitch;
-      pitch = tiles.x.columns.value();
+      pitch = tiles.x.columns;
     } else {
       if (left <= 0) line.taps = 0;
       line.slot += (phase * along.span.value() + tap) * pitch;
@@ -74,7 +74,7 @@ TILECONV_DEVICE int strip_slot(const DepthwiseTiles& tiles, int index) {
   const int segment = tiles.residues.take_digit(index) * tiles.axes[2].phases.value();
   const AxisTiles& height = tiles.axes[1];
   const int row = height.steps.take_digit(index);
-  return (index * height.phases.value() * height.span.value() + row) * tiles.x.columns.value() +
+  return (index * height.phases.value() * height.span.value() + row) * tiles.x.columns +
          segment * tiles.x.segment.value() + step;
 }
 

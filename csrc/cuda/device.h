@@ -42,8 +42,9 @@ using Word = std::conditional_t<
     std::conditional_t<sizeof(V) == 8, uint2,
                        std::conditional_t<sizeof(V) == 4, std::uint32_t, std::uint16_t>>>;
 
+// By value: nvcc turns a memcpy that reads memory itself into loads of single bytes.
 template <class To, class From>
-TILECONV_DEVICE To same_bits(const From& from) {
+TILECONV_DEVICE To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

@@ -18,7 +18,7 @@ struct Merge {
     PartialSums sums;
     Index results;
     int ways;
-    SmallDivisor results_per_block;
+    IntDivisor results_per_block;
     Divisor row_results;  // An output channel's weights, and then its bias.
     Divisor in_channels, out_channels;
     Divisor kernel[kAxes];
@@ -77,7 +77,7 @@ void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w
         .sums = sums,
         .results = problem.groups * problem.out_channels * row_results,
         .ways = ways,
-        .results_per_block = SmallDivisor(Kernel::kThreads / ways),
+        .results_per_block = IntDivisor(Kernel::kThreads / ways),
         .row_results = Divisor(row_results),
         .in_channels = Divisor(problem.in_channels),
         .out_channels = Divisor(problem.out_channels),

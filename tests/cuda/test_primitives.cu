@@ -239,9 +239,9 @@ TEST(half_types_round_to_nearest_even_and_widen_exactly) {
 
 struct Division {
   Divisor divisor;
-  SmallDivisor small_divisor;
+  IntDivisor int_divisor;
   Index dividend;
-  int small_dividend;
+  int int_dividend;
 };
 
 struct Divides : SmallKernel<Division, Extents, 32> {
@@ -249,8 +249,8 @@ struct Divides : SmallKernel<Division, Extents, 32> {
     const Index i = block * kThreads + thread_index();
     Division division = arguments.in[i];
     const Index remainder = division.divisor.take_digit(division.dividend);
-    division.small_divisor.take_digit(division.small_dividend);
-    arguments.out[i] = {division.dividend, remainder, division.small_dividend};
+    division.int_divisor.take_digit(division.int_dividend);
+    arguments.out[i] = {division.dividend, remainder, division.int_dividend};
   }
 };
 
@@ -264,15 +264,14 @@ TEST(divisors_are_exact_over_their_whole_range) {
   std::vector<Division> in;
   for (int i = 0; i < 32 * 256; ++i) {
     constexpr Index kMost = std::numeric_limits<Index>::max();
-    const int small = 1 + static_cast<int>(below(1 << 16));
-    in.push_back({Divisor(1 + below(kMost)), SmallDivisor(small), below(kMost),
-                  static_cast<int>(below(std::numeric_limits<int>::max() / small))});
+    const auto any_int = [&] { return static_cast<int>(below(std::numeric_limits<int>::max())); };
+    in.push_back({Divisor(1 + below(kMost)), IntDivisor(1 + any_int()), below(kMost), any_int()});
   }
   const std::vector<Extents> out = run_kernel<Divides>(in, in.size(), 256);
   for (std::size_t i = 0; i < in.size(); ++i) {
     const Index divisor = in[i].divisor.value();
     CHECK(out[i][0] == in[i].dividend / divisor && out[i][1] == in[i].dividend % divisor);
-    CHECK(out[i][2] == in[i].small_dividend / in[i].small_divisor.value());
+    CHECK(out[i][2] == in[i].int_dividend / in[i].int_divisor.value());
   }
 }
 
