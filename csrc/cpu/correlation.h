@@ -59,7 +59,8 @@ constexpr Blocking blocking_for(Lanes lanes, Index vector) {
 // An input that is only broadcast keeps the order of its tensor, which spares a transposition.
 Blocking input_blocking(Lanes lanes, Index vector, const View& input);
 
-// How many groups to stage together, so that the tensors are read and written in long runs.
-Index groups_together(const Correlation& correlation, Blocking blocking);
+// How many groups to stage together: enough for long runs of the tensors, but not so many that
+// tiles of `budget` elements would be mostly halo.
+Index groups_together(const Correlation& correlation, Blocking blocking, Index budget);
 
 }  // namespace tileconv::cpu

@@ -9,6 +9,7 @@
 #include "cpu/grid.h"
 #include "cpu/halo.h"
 #include "cpu/job.h"
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
 
@@ -33,10 +34,21 @@ constexpr Index kSharedBytes = 6 << 20;
 enum Buffer : std::uint8_t { kInput, kWeights, kOutput, kBias };
 enum class Staging : std::uint8_t { in_place, shared, local };
 
+struct Task {
+  Range outputs, groups;
+  Box box;
+};
+
 struct Tiling {
   explicit Tiling(const Job& job);
   bool by_position() const { return job.lanes == Lanes::positions; }
   bool carries_sums() const { return chunk < correlation.input.channels; }
+  Index tasks() const { return grid.count() * groups.pieces() * outputs.pieces(); }
+  Task task(Index number) const {
+    const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
+    const Range some_groups = groups[take_digit(number, groups.pieces())];
+    return {some_outputs, some_groups, grid[number]};
+  }
   BufferSizes thread_sizes() const;
   BufferSizes shared_sizes() const {
     return {weights_staging == Staging::shared ? weights.elements : 0};
@@ -103,8 +115,8 @@ Tiling::Tiling(const Job& job)
 
 void Tiling::choose_boxes(Blocking input_blocks) {
   const Blocking blocks = job.blocking();
-  groups =
-      Split(correlation.output.groups, blocks.group_unit(), groups_together(correlation, blocks));
+  groups = Split(correlation.output.groups, blocks.group_unit(),
+                 groups_together(correlation, blocks, kTileBytes / job.element_bytes()));
   const auto bytes = [&](Index channels, Index unit) {
     return static_cast<double>(round_up(groups.largest(), blocks.group_unit()) *
                                round_up(channels, unit) * job.element_bytes());
@@ -112,7 +124,6 @@ void Tiling::choose_boxes(Blocking input_blocks) {
   const double input_bytes = bytes(chunk, input_blocks.channel_unit());
   const double output_bytes =
       bytes(slice, blocks.channel_unit()) * static_cast<double>(volume(phases));
-  const Index slices = ceil_div(correlation.output.channels, slice);
   const Index vector = job.kernels.lanes;
   const double least_bytes = static_cast<double>(kTileBytes) / kMostPositions;
   grid =
@@ -124,7 +135,6 @@ void Tiling::choose_boxes(Blocking input_blocks) {
             .staged_cost = input_bytes + (by_position() ? output_bytes : 0),
             .own_cost = by_position() ? 0 : std::max(output_bytes, least_bytes),
             .budget = kTileBytes,
-            .wanted_boxes = wanted_boxes(job.cycles, groups.finest_pieces() * slices),
             .planar = job.planar(),
             .width_unit = by_position() || (job.planar() && correlation.pointwise()) ? vector : 1});
 }
@@ -218,10 +228,11 @@ class Worker {
     }
   }
 
-  void run(Index task) {
-    const Range outputs = tiling_.outputs[take_digit(task, tiling_.outputs.pieces())];
-    groups_ = tiling_.groups[take_digit(task, tiling_.groups.pieces())];
-    box_ = tiling_.grid[task];
+  void run(Index number) {
+    task_ = tiling_.task(number);
+    // A thread mostly takes the tasks in order.
+    const Task following = tiling_.task(std::min(number + 1, tiling_.tasks() - 1));
+    const Range outputs = task_.outputs;
     const Index channels = correlation_.input.channels;
     Index done = 0;
     do {  // Without input channels, the output still gets its bias.
@@ -229,7 +240,8 @@ class Worker {
       const Tile input = stage_input(chunk);
       for_each_slice(outputs, tiling_.slice, [&](Range slice) {
         const Tile output = output_tile(slice, slice.begin - outputs.begin);
-        multiply(input, stage_weights(slice, chunk), output, slice, chunk);
+        const Tile weights = stage_weights(slice, chunk);
+        multiply(input, weights, output, slice, chunk, look_ahead(following, slice, chunk));
         if (chunk.end() == channels && !tiling_.output_in_place) store(output, slice);
       });
       done = chunk.end();
@@ -237,30 +249,63 @@ class Worker {
   }
 
  private:
+  // Queues what this product's result is stored to, and what the next product stages.
+  Prefetch* look_ahead(const Task& following, Range slice, Range chunk) {
+    const Range channels{0, correlation_.input.channels};
+    const bool last_slice = slice.end() == task_.outputs.end();
+    const bool last_chunk = chunk.end() == channels.end();
+    const Task& next = last_slice && last_chunk ? following : task_;
+    const Range next_chunk =
+        last_slice ? next_slice(chunk, tiling_.chunk, channels, channels) : chunk;
+    lookahead_.clear();
+    if (last_chunk) lookahead_.add(correlation_.output, output_region(slice));
+    if (tiling_.weights_staging != Staging::shared) {
+      const Range outputs = next_slice(slice, tiling_.slice, task_.outputs, next.outputs);
+      lookahead_.add(correlation_.weights,
+                     weight_region(correlation_.weights, next.groups, outputs, next_chunk));
+    }
+    if (last_slice) {
+      tiling_.halo.for_each_region(next.groups, next_chunk, next.box, [&](const Region& region) {
+        lookahead_.add(correlation_.input, region);
+      });
+    }
+    return lookahead_.spread_over(volume(task_.box.size) * correlation_.taps() * chunk.size *
+                                  tiling_.job.lanes_for(task_.groups, slice) / kernels_.lanes);
+  }
+
+  Region output_region(Range slice) const {
+    const Coordinates& phases = tiling_.phases;
+    return box_region(task_.groups, slice,
+                      {scaled(task_.box.origin, phases), scaled(task_.box.size, phases)});
+  }
+
   Tile stage_input(Range chunk) const {
     const View& view = correlation_.input;
     if (tiling_.input_in_place) {
-      return Tile{tiling_.input, view.data}.from(groups_.begin, chunk.begin, box_.origin);
+      return Tile{tiling_.input, view.data}.from(task_.groups.begin, chunk.begin, task_.box.origin);
     }
     const Tile tile{tiling_.input, scratch_[kInput]};
-    tiling_.halo.load(kernels_, view, groups_, chunk, box_, tile);
+    tiling_.halo.for_each_region(task_.groups, chunk, task_.box, [&](const Region& region) {
+      load_tile(kernels_, view, region, tile);
+    });
     return tile;
   }
 
   Tile stage_weights(Range slice, Range chunk) const {
     if (tiling_.weights_staging != Staging::local) {
-      return Tile{tiling_.weights, shared_.weights}.from(groups_.begin, slice.begin, {chunk.begin});
+      return Tile{tiling_.weights, shared_.weights}.from(task_.groups.begin, slice.begin,
+                                                         {chunk.begin});
     }
     const View& view = correlation_.weights;
     const Tile tile{tiling_.weights, scratch_[kWeights]};
-    load_tile(kernels_, view, weight_region(view, groups_, slice, chunk), tile);
+    load_tile(kernels_, view, weight_region(view, task_.groups, slice, chunk), tile);
     return tile;
   }
 
   Tile output_tile(Range slice, Index within_task) const {
     if (tiling_.output_in_place) {
       return Tile{tiling_.output, correlation_.output.data}.from(
-          groups_.begin, slice.begin, scaled(box_.origin, tiling_.phases));
+          task_.groups.begin, slice.begin, scaled(task_.box.origin, tiling_.phases));
     }
     return Tile{tiling_.output, scratch_[kOutput]}.from(0,
                                                         tiling_.carries_sums() ? within_task : 0);
@@ -270,10 +315,10 @@ class Worker {
 
   // False if the phase ends before the box begins.
   bool list_positions_of(const Phase& phase) {
-    Coordinates size = box_.size;
+    Coordinates size = task_.box.size;
     for (int a = 0; a < kAxes; ++a) {
       const Index length = correlation_.axes[a].phases[phase.index[a + 1]].axis.output;
-      size[a + 1] = std::min(size[a + 1], length - box_.origin[a + 1]);
+      size[a + 1] = std::min(size[a + 1], length - task_.box.origin[a + 1]);
     }
     if (volume(size) == 0) return false;
     if (size != listed_size_) {
@@ -287,12 +332,12 @@ class Worker {
   }
 
   void multiply(const Tile& input, const Tile& weights, const Tile& output, Range slice,
-                Range chunk) {
+                Range chunk, Prefetch* prefetch) {
     const Blocking blocks = tiling_.job.blocking();
     const Tile bias{tiling_.bias, scratch_[kBias]};
     Start start = chunk.begin == 0 ? Start::zero : Start::previous;
     if (chunk.begin == 0 && correlation_.bias.data) {
-      load_tile(kernels_, correlation_.bias, box_region(groups_, slice), bias);
+      load_tile(kernels_, correlation_.bias, box_region(task_.groups, slice), bias);
       start = tiling_.by_position() ? Start::row_bias : Start::column_bias;
     }
     for (Index p = 0; p < std::ssize(shared_.phases); ++p) {
@@ -300,7 +345,7 @@ class Worker {
       if ((phase.taps == 0 && start == Start::previous) || !list_positions_of(phase)) continue;
       const Index phase_offset =
           phases_apart() ? p * output.layout.elements : dot(phase.index, output.layout.stride);
-      for (Index group = 0; group < groups_.size; group += blocks.group_unit()) {
+      for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
         Product product{.a = input.at(group, 0).data,
                         .b = weights.at(group, 0).data,
                         .c = (output.at(group, 0) + phase_offset).data,
@@ -313,7 +358,8 @@ class Worker {
                         .a_has_lanes = blocks.across_groups,
                         .start = start,
                         .bias = bias.at(group, 0).data,
-                        .bias_stride = bias.layout.channel_stride};
+                        .bias_stride = bias.layout.channel_stride,
+                        .prefetch = prefetch};
         if (tiling_.by_position()) {
           std::swap(product.a, product.b);
           std::swap(product.rows, product.columns);
@@ -325,13 +371,13 @@ class Worker {
   }
 
   void store(Tile output, Range slice) const {
-    const Coordinates& phases = tiling_.phases;
-    const Box whole{scaled(box_.origin, phases), scaled(box_.size, phases)};
-    Region region = box_region(groups_, slice, whole);
-    if (!phases_apart()) return store_tile(kernels_, correlation_.output, region, output);
+    const Region whole = output_region(slice);
+    if (!phases_apart()) return store_tile(kernels_, correlation_.output, whole, output);
+    Region region = whole;
     for (const Phase& phase : shared_.phases) {
       for (int a = 0; a < kCoordinates; ++a) {
-        region.runs[a] = {whole.origin[a] + phase.index[a], box_.size[a], phases[a]};
+        region.runs[a] = {whole.runs[a].first + phase.index[a], task_.box.size[a],
+                          tiling_.phases[a]};
       }
       store_tile(kernels_, correlation_.output, region, output);
       output.data = output.data + output.layout.elements;
@@ -343,10 +389,10 @@ class Worker {
   const Correlation& correlation_;
   const Kernels& kernels_;
   const Scratch scratch_;
+  Lookahead lookahead_;
   std::vector<Line> channels_, positions_;
   Coordinates listed_size_{};
-  Range groups_;
-  Box box_;
+  Task task_;
 };
 
 void pack_weights(const Job& job, const Tile& packed, int threads) {
@@ -358,15 +404,16 @@ void pack_weights(const Job& job, const Tile& packed, int threads) {
 }
 
 Plan describe(const Job& job) {
-  const Tiling tiling(job);
+  Tiling tiling(job);
   const DType dtype = job.kernels.dtype;
   const Index table_bytes = tiling.chunk * job.correlation.taps() * Index{sizeof(Step)};
-  return {
-      .tiles = tiling.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
-               " channels in, " + std::to_string(tiling.slice) + " out",
-      .tasks = tiling.grid.count() * tiling.groups.finest_pieces() * tiling.outputs.finest_pieces(),
-      .thread_bytes = scratch_bytes(tiling.thread_sizes(), dtype),
-      .shared_bytes = scratch_bytes(tiling.shared_sizes(), dtype) + table_bytes};
+  Plan plan{.tiles = tiling.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
+                     " channels in, " + std::to_string(tiling.slice) + " out",
+            .thread_bytes = scratch_bytes(tiling.thread_sizes(), dtype),
+            .shared_bytes = scratch_bytes(tiling.shared_sizes(), dtype) + table_bytes};
+  tiling.grid.share_out(wanted_tasks(job.cycles), 1, tiling.groups, tiling.outputs);
+  plan.tasks = tiling.tasks();
+  return plan;
 }
 
 bool run(const Job& job, int threads) {
@@ -379,9 +426,8 @@ bool run(const Job& job, int threads) {
         packed.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
     pack_weights(job, {tiling.weights, shared.weights}, threads);
   }
-  Split::share_out(threads, tiling.grid.count(), {&tiling.groups, &tiling.outputs});
-  run_tasks<Worker>(tiling.grid.count() * tiling.groups.pieces() * tiling.outputs.pieces(), threads,
-                    shared);
+  tiling.grid.share_out(threads, 1, tiling.groups, tiling.outputs);
+  run_tasks<Worker>(tiling.tasks(), threads, shared);
   return true;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/halo.h"
+#include "cpu/lookahead.h"
 #include "cpu/reduce.h"
 
 namespace tileconv::cpu {
@@ -17,9 +18,8 @@ namespace {
 
 // A slice of each tensor.
 constexpr Index kTileBytes = 320 << 10;
-// Enough steps to spread the cost of reloading the sums; vectors of them with lanes across
-// positions.
-constexpr Index kMostSteps = 576;
+// Keeps the table of steps in L1.
+constexpr Index kMostSteps = 2048;
 constexpr Index kSliceRows = 576;
 constexpr Index kSliceChannels = 96;
 constexpr Index kMostOutputs = 256;
@@ -35,7 +35,8 @@ struct Tiling {
 
   const Job& job;
   const Correlation& correlation;
-  Index slice = 1;  // Input channels that are staged together.
+  Index slice = 1;         // Input channels that are staged together.
+  Index rows_at_once = 1;  // In a product: all of a slice, unless they are vectors of sums.
   Grid grid;
   Halo halo;
   bool input_in_place = false;
@@ -54,16 +55,17 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
                 std::min(kSliceRows / taps, kSliceChannels / (blocks.across_groups ? 8 : 1)))
               .largest();
   slice = std::max<Index>(1, slice);
+  rows_at_once = by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
 
   // Finer pieces would leave the register tile half empty.
-  constexpr Index kLeastRows = 24;
-  const Index output_unit = job.lanes == Lanes::channels ? 2 * vector : job.kernels.tile_columns;
+  constexpr Index kLeastRows = 12;
+  const Index output_unit = job.lanes == Lanes::channels ? vector : job.kernels.tile_columns;
   const Index most_outputs = by_position()
-                                 ? std::min(kMostSumVectors / (slice * taps), kSliceChannels)
+                                 ? std::min(kMostSumVectors / rows_at_once, kSliceChannels)
                                  : kMostOutputs / blocks.group_unit();
   reduction.taps = {correlation.axes[0].taps, correlation.axes[1].taps, correlation.axes[2].taps};
-  reduction.groups =
-      Split(correlation.output.groups, blocks.group_unit(), groups_together(correlation, blocks));
+  reduction.groups = Split(correlation.output.groups, blocks.group_unit(),
+                           groups_together(correlation, blocks, kTileBytes / job.element_bytes()));
   split_weights(job, output_unit, most_outputs, round_up(ceil_div(kLeastRows, taps), input_unit),
                 std::numeric_limits<Index>::max(), reduction);
 
@@ -76,8 +78,6 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
   const double output_bytes = bytes(std::min(outputs, kSliceChannels), blocks.channel_unit());
   const double least_bytes = static_cast<double>(kTileBytes) /
                              static_cast<double>(kMostSteps * (by_position() ? vector : 1));
-  const Index pieces = reduction.groups.finest_pieces() * reduction.outputs.finest_pieces() *
-                       reduction.inputs.finest_pieces();
   reduction.shortest_chunk = kShortestChunk;
   grid =
       Grid({.extents = correlation.extents(),
@@ -88,8 +88,7 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
             .staged_cost = bytes(slice, input_unit) + (by_position() ? output_bytes : 0),
             .own_cost = by_position() ? least_bytes : std::max(output_bytes, least_bytes),
             .budget = kTileBytes,
-            .wanted_boxes = std::min(wanted_boxes(job.cycles, pieces),
-                                     volume(correlation.extents()) / kShortestChunk),
+            .wanted_boxes = wanted_chunks(job, reduction),
             .planar = job.planar(),
             .width_unit = by_position() || (job.planar() && correlation.pointwise()) ? vector : 1});
   reduction.boxes = grid.count();
@@ -103,7 +102,7 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
   output = TileLayout(blocks, groups, outputs, by_position() ? halo.size() : grid.largest(), dtype,
                       slack);
   reduction.buffers = {input.elements, output.elements,
-                       by_position() ? outputs * std::max<Index>(1, slice * taps) * vector : 0};
+                       by_position() ? outputs * rows_at_once * vector : 0};
 }
 
 class Reducer final : public BoxReducer {
@@ -132,16 +131,33 @@ class Reducer final : public BoxReducer {
     for_each_slice(piece.inputs, tiling_.slice, [&](Range slice) {
       const Tile input = stage_input(piece.groups, slice, box);
       const Tile sums = piece.weights.from(0, 0, {slice.begin - piece.inputs.begin});
+      Prefetch* prefetch = look_ahead(box_index, piece, slice);
       const Index group_unit = output_.layout.blocking.group_unit();
       for (Index group = 0; group < piece.groups.size; group += group_unit) {
         finite &= multiply(input.at(group, 0), output_.at(group, 0), sums.from(group, 0),
-                           slice.size * correlation_.taps(), piece.outputs.size, start);
+                           slice.size * correlation_.taps(), piece.outputs.size, start, prefetch);
       }
     });
     return finite;
   }
 
  private:
+  // Queues what the next product stages.
+  Prefetch* look_ahead(Index box_index, const WeightPiece& piece, Range slice) {
+    const bool last_slice = slice.end() == piece.inputs.end();
+    const Box box =
+        tiling_.grid[std::min(box_index + (last_slice ? 1 : 0), tiling_.reduction.boxes - 1)];
+    lookahead_.clear();
+    if (last_slice)
+      lookahead_.add(correlation_.output, box_region(piece.groups, piece.outputs, box));
+    tiling_.halo.for_each_region(
+        piece.groups, next_slice(slice, tiling_.slice, piece.inputs, piece.inputs), box,
+        [&](const Region& region) { lookahead_.add(correlation_.input, region); });
+    return lookahead_.spread_over(volume(box.size) * correlation_.taps() * slice.size *
+                                  tiling_.job.lanes_for(piece.groups, piece.outputs) /
+                                  kernels_.lanes);
+  }
+
   // Where a weight's sum goes: the rows of an output channel are contiguous.
   void list_weights(const TileLayout& weights) {
     const std::vector<Step> taps =
@@ -150,12 +166,13 @@ class Reducer final : public BoxReducer {
     for (Index channel = 0; channel < tiling_.slice; ++channel) {
       const Index in_input = tiling_.input.offset(0, channel);
       for (const Step& tap : taps) {
-        rows_.push_back({in_input + tap.a, std::ssize(rows_) * kernels_.lanes});
+        rows_.push_back(
+            {in_input + tap.a, std::ssize(rows_) % tiling_.rows_at_once * kernels_.lanes});
       }
     }
     const Index unit = weights.blocking.channel_unit();
     const Index stride =
-        tiling_.by_position() ? std::ssize(rows_) * kernels_.lanes : weights.channel_stride;
+        tiling_.by_position() ? tiling_.rows_at_once * kernels_.lanes : weights.channel_stride;
     for (Index channel = 0; channel < tiling_.reduction.outputs.largest(); channel += unit) {
       columns_.push_back({output_.layout.offset(0, channel), channel / unit * stride});
     }
@@ -178,7 +195,8 @@ class Reducer final : public BoxReducer {
       return Tile{tiling_.input, view.data}.from(groups.begin, slice.begin, box.origin);
     }
     const Tile tile{tiling_.input, scratch_[kInput]};
-    tiling_.halo.load(kernels_, view, groups, slice, box, tile);
+    tiling_.halo.for_each_region(
+        groups, slice, box, [&](const Region& region) { load_tile(kernels_, view, region, tile); });
     return tile;
   }
 
@@ -202,25 +220,36 @@ class Reducer final : public BoxReducer {
   }
 
   bool multiply(Address input, Address output, const Tile& sums, Index rows, Index outputs,
-                Start start) const {
-    const bool by_position = tiling_.by_position();
-    const Address lane_sums = scratch_[kLaneSums];
-    kernels_.multiply({.a = input.data,
-                       .b = output.data,
-                       .c = (by_position ? lane_sums : sums.data).data,
-                       .rows = rows_.data(),
-                       .row_count = rows,
-                       .columns = columns_.data(),
-                       .column_count = ceil_div(outputs, sums.layout.blocking.channel_unit()),
-                       .steps = steps_.data(),
-                       .step_count = std::ssize(steps_),
-                       .a_has_lanes = tiling_.job.lanes != Lanes::channels,
-                       .start = by_position ? Start::zero : start});
-    bool finite = true;
-    for (Index channel = 0; by_position && channel < outputs; ++channel) {
-      finite &= kernels_.add_lanes((lane_sums + columns_[channel].out).data,
-                                   sums.at(0, channel).data, rows);
+                Start start, Prefetch* prefetch) const {
+    Product product{.a = input.data,
+                    .b = output.data,
+                    .c = sums.data.data,
+                    .rows = rows_.data(),
+                    .row_count = rows,
+                    .columns = columns_.data(),
+                    .column_count = ceil_div(outputs, sums.layout.blocking.channel_unit()),
+                    .steps = steps_.data(),
+                    .step_count = std::ssize(steps_),
+                    .a_has_lanes = tiling_.job.lanes != Lanes::channels,
+                    .start = start,
+                    .prefetch = prefetch};
+    if (!tiling_.by_position()) {
+      kernels_.multiply(product);
+      return true;
     }
+    const Address lane_sums = scratch_[kLaneSums];
+    product.c = lane_sums.data;
+    product.start = Start::zero;
+    bool finite = true;
+    for_each_slice({0, rows}, tiling_.rows_at_once, [&](Range some) {
+      product.rows = rows_.data() + some.begin;
+      product.row_count = some.size;
+      kernels_.multiply(product);
+      for (Index channel = 0; channel < outputs; ++channel) {
+        finite &= kernels_.add_lanes((lane_sums + columns_[channel].out).data,
+                                     (sums.at(0, channel) + some.begin).data, some.size);
+      }
+    });
     return finite;
   }
 
@@ -229,6 +258,7 @@ class Reducer final : public BoxReducer {
   const Kernels& kernels_;
   const Scratch& scratch_;
   Tile output_;
+  Lookahead lookahead_;
   std::vector<Line> rows_, columns_;
   std::vector<Step> steps_;
   Coordinates listed_size_{};

@@ -10,8 +10,6 @@ namespace {
 // Starting a row of a copy costs as much as this many positions.
 constexpr Index kPlanarRowCost = 32;
 constexpr Index kInterleavedRowCost = 2;
-// A shorter task would spend a noticeable share on its set-up.
-constexpr double kShortestTaskCycles = 30e3;
 
 double real_volume(const Coordinates& size) {
   double product = 1;
@@ -89,9 +87,21 @@ std::string Grid::describe() const {
   return text;
 }
 
-Index wanted_boxes(double cycles, Index tasks_per_box) {
-  const double tasks = std::clamp<double>(cycles / kShortestTaskCycles, 1, kWantedTasks);
-  return ceil_div(static_cast<Index>(tasks), tasks_per_box);
+void Grid::share_out(Index threads, Index tasks, Split& groups, Split& outputs) {
+  while (!keeps_busy(tasks * count() * groups.pieces() * outputs.pieces(), threads)) {
+    auto* axis = std::ranges::find_if(splits_, &Split::divisible);
+    const Index positions = axis == splits_.end() ? 1 : volume(largest());
+    // Groups share nothing. Otherwise, a cut of either side stages the other side once more.
+    if (groups.divisible()) {
+      groups.add_piece();
+    } else if (outputs.divisible() && positions <= outputs.largest()) {
+      outputs.add_piece();
+    } else if (positions > 1) {
+      axis->add_piece();
+    } else {
+      return;
+    }
+  }
 }
 
 }  // namespace tileconv::cpu

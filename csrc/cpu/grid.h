@@ -31,11 +31,11 @@ class Grid {
   Box operator[](Index box) const;
   std::string describe() const;
 
+  // As cpu::share_out, for a correlation: its boxes split the result too.
+  void share_out(Index threads, Index tasks, Split& groups, Split& outputs);
+
  private:
   std::array<Split, kCoordinates> splits_;
 };
-
-// The boxes that give a pass of this length its kWantedTasks, if each box makes `tasks_per_box`.
-Index wanted_boxes(double cycles, Index tasks_per_box);
 
 }  // namespace tileconv::cpu

@@ -93,18 +93,4 @@ std::vector<Step> Halo::tap_offsets(const Correlation& correlation, const Coordi
   return offsets;
 }
 
-void Halo::load(const Kernels& kernels, const View& input, Range groups, Range channels,
-                const Box& outputs, const Tile& tile) const {
-  Region region = box_region(groups, channels, outputs);
-  const auto for_each_run = [&](int a, const auto& visit) {
-    axes_[a].for_each_run({outputs.origin[a + 1], outputs.size[a + 1]}, [&](const Run& run) {
-      region.runs[a + 1] = run;
-      visit();
-    });
-  };
-  for_each_run(0, [&] {
-    for_each_run(1, [&] { for_each_run(2, [&] { load_tile(kernels, input, region, tile); }); });
-  });
-}
-
 }  // namespace tileconv::cpu

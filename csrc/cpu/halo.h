@@ -62,8 +62,18 @@ class Halo {
   std::vector<Step> tap_offsets(const Correlation& correlation, const Coordinates& phase,
                                 const TileLayout& input, const TileLayout& weights) const;
 
-  void load(const Kernels& kernels, const View& input, Range groups, Range channels,
-            const Box& outputs, const Tile& tile) const;
+  // Calls visit(region) for the regions of the input that a box of outputs reads.
+  template <class Visit>
+  void for_each_region(Range groups, Range channels, const Box& outputs, Visit visit) const {
+    Region region = box_region(groups, channels, outputs);
+    const auto for_each_run = [&](int a, const auto& inner) {
+      axes_[a].for_each_run({outputs.origin[a + 1], outputs.size[a + 1]}, [&](const Run& run) {
+        region.runs[a + 1] = run;
+        inner();
+      });
+    };
+    for_each_run(0, [&] { for_each_run(1, [&] { for_each_run(2, [&] { visit(region); }); }); });
+  }
 
  private:
   Index batch_ = 1;

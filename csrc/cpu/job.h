@@ -15,6 +15,11 @@ struct Job {
   double cycles = 0;  // The planner's estimate.
 
   Blocking blocking() const { return blocking_for(lanes, kernels.lanes); }
+  // The output channels that a product works on, spare lanes included.
+  Index lanes_for(Range groups, Range channels) const {
+    return round_up(groups.size, blocking().group_unit()) *
+           round_up(channels.size, blocking().channel_unit());
+  }
   Index element_bytes() const { return tileconv::element_bytes(kernels.dtype); }
   bool has_compute_type(const View& view) const { return view.data.dtype == kernels.dtype; }
   bool planar() const {

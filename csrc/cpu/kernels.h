@@ -34,6 +34,14 @@ enum class Start : std::uint8_t {
   row_bias,     // The element at bias[r * bias_stride].
 };
 
+// Cache lines to request along the way, `rate` of them in each kPrefetchPeriod vector FMAs.
+struct Prefetch {
+  const void* const* next = nullptr;
+  const void* const* end = nullptr;
+  Index rate = 0;
+};
+inline constexpr Index kPrefetchPeriod = 4096;
+
 struct Product {
   const void* a = nullptr;
   const void* b = nullptr;
@@ -48,6 +56,7 @@ struct Product {
   Start start = Start::zero;
   const void* bias = nullptr;
   Index bias_stride = 0;
+  Prefetch* prefetch = nullptr;
 };
 
 // A strided copy that converts on the way. The outermost axis comes first.

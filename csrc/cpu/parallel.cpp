@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <exception>
@@ -13,7 +14,10 @@
 namespace tileconv::cpu {
 namespace {
 
+// Waking the other threads takes a few microseconds, and a task's set-up one or two.
 constexpr double kParallelCycles = 20e3;
+constexpr double kShortestTaskCycles = 30e3;
+constexpr double kWantedTasks = 64;
 
 // A forked child inherits OpenMP's record of its threads but not the threads, and would wait for
 // them for ever.
@@ -76,6 +80,10 @@ void for_each_task(Index tasks, int threads, const std::function<void(Index)>& r
   run_workers(tasks, threads, [&run](const NextTask& next) {
     for (Index task = next(); task >= 0; task = next()) run(task);
   });
+}
+
+Index wanted_tasks(double cycles) {
+  return static_cast<Index>(std::clamp(cycles / kShortestTaskCycles, 1.0, kWantedTasks));
 }
 
 int threads_for(double cycles, int threads) { return cycles < kParallelCycles ? 1 : threads; }

@@ -28,6 +28,9 @@ void run_tasks(Index tasks, int threads, Shared& shared) {
   });
 }
 
+// Every plan offers 64 tasks, unless they would be too short to be worth a thread.
+Index wanted_tasks(double cycles);
+
 // One thread for work that would be over before the others had woken.
 int threads_for(double cycles, int threads);
 

@@ -53,8 +53,10 @@ Schedule::Schedule(const Job& job, const Reduction& given)
            job.correlation.input.channels) {
   const Index positions = volume(job.correlation.extents());
   const Index bytes = sums.elements * job.element_bytes();
-  const Index cheap = std::min(kCheapPartialBytes / bytes, kWantedTasks);
-  const Index wanted = std::max(cheap, wanted_boxes(job.cycles, finest_pieces()));
+  const Index cheap =
+      std::min(kCheapPartialBytes / bytes,
+               ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces()));
+  const Index wanted = std::max(cheap, wanted_chunks(job, reduction));
   const Index accurate = std::min(positions / kLongestChunk, kMostPartialBytes / bytes);
   const Index most = std::min({reduction.boxes, positions / reduction.shortest_chunk,
                                std::max<Index>(4, kMostPartialBytes / bytes)});
@@ -182,6 +184,15 @@ void split_weights(const Job& job, Index output_unit, Index most_outputs, Index 
                            std::min(most_inputs, kPieceBytes / (pair_bytes * outputs)));
 }
 
+Index wanted_chunks(const Job& job, const Reduction& reduction) {
+  // The finest pieces stage the most, so they are not counted on.
+  const Index pieces = reduction.groups.finest_pieces() *
+                       ceil_div(reduction.outputs.finest_pieces(), 2) *
+                       ceil_div(reduction.inputs.finest_pieces(), 2);
+  return std::min(ceil_div(wanted_tasks(job.cycles), pieces),
+                  volume(job.correlation.extents()) / reduction.shortest_chunk);
+}
+
 Plan describe_reduction(const Job& job, const Reduction& reduction) {
   const Schedule schedule(job, reduction);
   return {
@@ -201,9 +212,8 @@ bool run_reduction(const Job& job, Reduction reduction, int threads, const MakeR
     shared.partial_sums =
         partial_sums.emplace(Scratch::Kind::shared, schedule.shared_sizes(), job.kernels.dtype)[0];
   }
-  Split::share_out(
-      threads, schedule.chunks,
-      {&schedule.reduction.groups, &schedule.reduction.outputs, &schedule.reduction.inputs});
+  share_out(threads, schedule.chunks,
+            {&schedule.reduction.groups, &schedule.reduction.outputs, &schedule.reduction.inputs});
   run_tasks<Worker>(schedule.chunks * schedule.pieces(), threads, shared);
   if (shared.finite && schedule.chunks > 1) merge_chunks(schedule, shared.partial_sums, threads);
   return shared.finite;

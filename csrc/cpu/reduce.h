@@ -41,6 +41,9 @@ struct Reduction {
 void split_weights(const Job& job, Index output_unit, Index most_outputs, Index input_unit,
                    Index most_inputs, Reduction& reduction);
 
+// What it takes, beside those pieces, to offer the tasks that are wanted.
+Index wanted_chunks(const Job& job, const Reduction& reduction);
+
 Plan describe_reduction(const Job& job, const Reduction& reduction);
 
 using MakeReducer = std::function<std::unique_ptr<BoxReducer>(const Scratch&)>;

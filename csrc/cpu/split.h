@@ -9,9 +9,6 @@
 
 namespace tileconv::cpu {
 
-// Every plan offers this many tasks, unless they would be too short to be worth a thread.
-inline constexpr Index kWantedTasks = 64;
-
 struct Range {
   Index begin = 0;
   Index size = 0;
@@ -34,6 +31,13 @@ void for_each_slice(Range range, Index size, Visit visit) {
   }
 }
 
+// The slice after this one, or else the first of `next_range`.
+inline Range next_slice(Range slice, Index size, Range range, Range next_range) {
+  const bool wraps = slice.end() == range.end();
+  const Index begin = wraps ? next_range.begin : slice.end();
+  return {begin, std::min(size, (wraps ? next_range : range).end() - begin)};
+}
+
 // Even pieces that begin at multiples of `unit`. An empty total still has one piece.
 class Split {
  public:
@@ -54,9 +58,8 @@ class Split {
     return {begin, std::min(total_, units.end() * unit_) - begin};
   }
 
-  // Cuts the splits finer until `tasks` times their pieces keep the threads evenly busy. Only for
-  // splits of the result: those leave the order of each sum, and so every bit, as it is.
-  static void share_out(int threads, Index tasks, std::initializer_list<Split*> splits);
+  bool divisible() const { return pieces_ < units_; }
+  void add_piece() { ++pieces_; }
 
  private:
   Index total_ = 0;
@@ -64,6 +67,12 @@ class Split {
   Index units_ = 1;
   Index pieces_ = 1;
 };
+
+bool keeps_busy(Index tasks, Index threads);
+
+// Cuts the splits finer until `tasks` times their pieces keep the threads evenly busy. Only for
+// splits of the result: those leave the order of each sum, and so every bit, as it is.
+void share_out(Index threads, Index tasks, std::initializer_list<Split*> splits);
 
 // Takes the next digit off a task number.
 inline Index take_digit(Index& number, Index base) {

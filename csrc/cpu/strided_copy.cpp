@@ -1,6 +1,7 @@
 #include "cpu/strided_copy.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 namespace tileconv::cpu {
@@ -71,8 +72,13 @@ CopyKernel choose_kernel(LoopNest& nest, Direction direction, const CopyKernels&
       nest.move_innermost(in_from);
       return choices.rows;
     }
-    if (in_from != in_to && std::max(from_lanes, to_lanes) == lanes &&
-        4 * std::min(from_lanes, to_lanes) > lanes) {
+    const auto zips = [&](int narrow, int wide, Index TransferAxis::* side) {
+      const auto ways = static_cast<std::uint64_t>(nest[narrow].size);
+      return nest[narrow].size < lanes && std::has_single_bit(ways) &&
+             nest[wide].*side == nest[narrow].size;
+    };
+    if (in_from != in_to && (4 * from_lanes * to_lanes > lanes * lanes ||
+                             zips(in_from, in_to, from) || zips(in_to, in_from, to))) {
       nest.move_innermost(in_to);
       nest.move_innermost(nest.find_contiguous(from));
       return choices.transposed;

@@ -24,14 +24,6 @@ View activation_view(const Problem& problem, Address data, Index channels, Index
           .stride = with_batch(strides.batch, strides.space)};
 }
 
-// The part of a run that lies inside [0, size).
-Run clip(const Run& run, Index size) {
-  if (run.first >= 0 && run.first + (run.count - 1) * run.step < size) return run;
-  const Index skipped = std::clamp<Index>(ceil_div(-run.first, run.step), 0, run.count);
-  const Index end = std::clamp<Index>(ceil_div(size - run.first, run.step), skipped, run.count);
-  return {run.first + skipped * run.step, end - skipped, run.step, run.at + skipped};
-}
-
 // Zeroes some positions in the given group and channel blocks.
 void zero_positions(const Kernels& kernels, const Tile& tile, Range groups, Range channels,
                     Runs runs) {
@@ -143,6 +135,13 @@ void TileLayout::resize(const Coordinates& size) {
   for (int a = kWidth; a > 0; --a) stride[a - 1] = stride[a] * size[a];
 }
 
+Run clip(const Run& run, Index size) {
+  if (run.first >= 0 && run.first + (run.count - 1) * run.step < size) return run;
+  const Index skipped = std::clamp<Index>(ceil_div(-run.first, run.step), 0, run.count);
+  const Index end = std::clamp<Index>(ceil_div(size - run.first, run.step), skipped, run.count);
+  return {run.first + skipped * run.step, end - skipped, run.step, run.at + skipped};
+}
+
 Region box_region(Range groups, Range channels, const Box& box) {
   Region region{groups, channels};
   for (int a = 0; a < kCoordinates; ++a) region.runs[a] = {box.origin[a], box.size[a]};
@@ -206,7 +205,7 @@ void for_each_weight_piece(const View& weights, Blocking blocking, int threads,
   Split channels(weights.channels, blocking.channel_unit());
   const Index elements = weights.groups * weights.channels * volume(weights.size);
   threads = threads_for(static_cast<double>(elements) / 2, threads);
-  Split::share_out(threads, 1, {&groups, &channels});
+  share_out(threads, 1, {&groups, &channels});
   for_each_task(groups.pieces() * channels.pieces(), threads, [&](Index task) {
     const Range some_channels = channels[take_digit(task, channels.pieces())];
     visit(groups[task], some_channels);

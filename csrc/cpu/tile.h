@@ -112,6 +112,9 @@ struct Run {
   Index at = 0;
 };
 
+// The part of a run that lies inside [0, size).
+Run clip(const Run& run, Index size);
+
 struct Region {
   Range groups;
   Range channels;

@@ -19,7 +19,7 @@ constexpr Index kSharedBytes = 7 << 20;
 constexpr Index kPointBytes = 512 << 10;
 constexpr Index kLeastSquares = 32;
 // Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
-constexpr Index kMostSquares = 128;
+constexpr Index kMostSquares = 96;
 constexpr Index kMostPointBytes = 5 << 20;
 constexpr Index kChunkTerms = 64;
 
@@ -55,16 +55,12 @@ WinogradTiles choose_tiles(const Job& job) {
   Index squares = std::clamp<Index>(kMostPointBytes / bytes, 1, kMostSquares);
   if (weights_fit(job, shape))
     squares = std::min(squares, std::max(kPointBytes / bytes, kLeastSquares));
-  const Index tasks = ceil_div(correlation.output.groups, job.blocking().group_unit()) *
-                      ceil_div(correlation.output.channels, kSliceChannels);
-  // Rather fewer tasks than boxes whose weights cost more to fetch than to use.
-  const Index most_boxes = volume(shape.extents) * shape.sheet_count() / kLeastSquares;
-  return {job, squares, std::min(wanted_boxes(job.cycles, tasks), most_boxes)};
+  return {job, squares, 1};
 }
 
 struct Tiling {
   explicit Tiling(const Job& job);
-  Index boxes() const { return tiles.grid().count() * tiles.shape().sheet_count(); }
+  Index tasks() const { return tiles.boxes() * groups.pieces() * outputs.pieces(); }
   Index slices() const { return ceil_div(correlation.output.channels, slice); }
   // One set of transformed weights for each phase, block of groups and slice.
   Index weight_sets() const {
@@ -84,7 +80,7 @@ struct Tiling {
 
   const Job& job;
   const Correlation& correlation;
-  const WinogradTiles tiles;
+  WinogradTiles tiles;
   Index slice, chunk;
   Split groups, outputs;
   bool shared_weights;
@@ -103,8 +99,8 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation), tiles(c
   chunk = Split(channels, blocks.channel_unit(), kChunkTerms / tiles.terms_per_channel()).largest();
   groups = Split(correlation.output.groups, blocks.group_unit(), 1);
   outputs = Split(correlation.output.channels, slice);
-  shared_weights =
-      weights_fit(job, shape) && boxes() >= kBoxesToShare * volume(correlation.phase_counts());
+  shared_weights = weights_fit(job, shape) &&
+                   tiles.boxes() >= kBoxesToShare * volume(correlation.phase_counts());
   input = tiles.input_points(channels);
   output = tiles.output_points(slice);
   const Coordinates phases = correlation.phase_counts();
@@ -180,7 +176,7 @@ void expand_shared_weights(const Shared& shared, int threads) {
   const Index channels = tiling.correlation.input.channels;
   Split inputs(channels, 1, tiling.chunk);
   threads = threads_for(static_cast<double>(tiling.shared_sizes()[0]) / 4, threads);
-  Split::share_out(threads, tiling.weight_sets(), {&inputs});
+  share_out(threads, tiling.weight_sets(), {&inputs});
   for_each_task(tiling.weight_sets() * inputs.pieces(), threads, [&](Index task) {
     const Scratch scratch(Scratch::Kind::thread, {tiling.weights.elements},
                           tiling.job.kernels.dtype);
@@ -215,9 +211,7 @@ class Worker {
     const Range groups = tiling_.groups[take_digit(task, tiling_.groups.pieces())];
     const Place place = tiles_.place(groups, task);
     const Range channels{0, tiling_.correlation.input.channels};
-    Coordinates stride = tiling_.input.tile.stride;
-    stride[1] *= tiles_.depth_advance();
-    list_positions(place.box.size, stride, tiling_.output.tile.stride, 1, rows_);
+    tiles_.list_squares(place, tiling_.input, tiling_.output, rows_);
     tiles_.expand_input(place, channels, scratch_[kStaging], tiling_.input, scratch_[kInputPoints]);
     for_each_slice(outputs, tiling_.slice, [&](Range slice) {
       if (tiling_.shared_weights) {
@@ -278,11 +272,14 @@ class Worker {
 };
 
 Plan describe(const Job& job) {
-  const Tiling tiling(job);
-  return {.tiles = tiling.tiles.describe() + ", " + std::to_string(tiling.slice) + " channels out",
-          .tasks = tiling.boxes() * tiling.groups.pieces() * tiling.slices(),
-          .thread_bytes = scratch_bytes(tiling.thread_sizes(), job.kernels.dtype),
-          .shared_bytes = scratch_bytes(tiling.shared_sizes(), job.kernels.dtype)};
+  Tiling tiling(job);
+  Plan plan{
+      .tiles = tiling.tiles.describe() + ", " + std::to_string(tiling.slice) + " channels out",
+      .thread_bytes = scratch_bytes(tiling.thread_sizes(), job.kernels.dtype),
+      .shared_bytes = scratch_bytes(tiling.shared_sizes(), job.kernels.dtype)};
+  tiling.tiles.share_out(wanted_tasks(job.cycles), tiling.groups, tiling.outputs);
+  plan.tasks = tiling.tasks();
+  return plan;
 }
 
 bool run(const Job& job, int threads) {
@@ -298,9 +295,8 @@ bool run(const Job& job, int threads) {
         weights.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
     expand_shared_weights(shared, threads);
   }
-  const Index places = tiling.boxes() * tiling.groups.pieces();
-  Split::share_out(threads, places, {&tiling.outputs});
-  run_tasks<Worker>(places * tiling.outputs.pieces(), threads, shared);
+  tiling.tiles.share_out(threads, tiling.groups, tiling.outputs);
+  run_tasks<Worker>(tiling.tasks(), threads, shared);
   return shared.finite;
 }
 

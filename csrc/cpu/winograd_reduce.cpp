@@ -11,11 +11,11 @@ namespace tileconv::cpu {
 namespace {
 
 // The steps of a product, over which its transform back is spread.
-constexpr Index kMostSquares = 96;
-constexpr Index kInputPointBytes = 7 << 19;
+constexpr Index kMostSquares = 112;
+constexpr Index kInputPointBytes = 5 << 19;
 constexpr Index kMostOutputs = 1024;
 // The rows of a product, whose results stay in L2.
-constexpr Index kSliceTerms = 48;
+constexpr Index kSliceTerms = 72;
 constexpr Index kShortestChunk = 2048;
 
 enum Buffer : std::uint8_t { kStaging, kInputPoints, kOutputPoints, kWeightPoints };
@@ -30,23 +30,16 @@ Reduction split_reduction(const Job& job) {
   const Index squares = std::min(kMostSquares, volume(shape.extents));
   const Index channel_bytes = kPoints * squares * shape.part_count() * blocks.group_unit() *
                               job.element_bytes() * (reduction.taps[0] > 1 ? 2 : 1);
-  const Index unit = blocks.across_groups ? job.kernels.tile_columns : 2 * blocks.lanes;
+  const Index unit = blocks.across_groups ? job.kernels.tile_columns : blocks.lanes;
   split_weights(job, unit, kMostOutputs, unit, kInputPointBytes / channel_bytes, reduction);
   return reduction;
-}
-
-Index wanted_boxes_of(const Job& job, const Reduction& reduction) {
-  const Index pieces = reduction.groups.finest_pieces() * reduction.outputs.finest_pieces() *
-                       reduction.inputs.finest_pieces();
-  return std::min(wanted_boxes(job.cycles, pieces),
-                  volume(job.correlation.extents()) / kShortestChunk);
 }
 
 struct Tiling {
   explicit Tiling(const Job& job)
       : job(job),
         reduction(split_reduction(job)),
-        tiles(job, kMostSquares, wanted_boxes_of(job, reduction)),
+        tiles(job, kMostSquares, wanted_chunks(job, reduction)),
         output_slice(tiles.staged_channels(job.correlation.output.channels)),
         input_slice(Split(reduction.inputs.largest(), 1, kSliceTerms / tiles.terms_per_channel())
                         .largest()),
@@ -55,7 +48,7 @@ struct Tiling {
         term_stride(ceil_div(output_slice, job.blocking().channel_unit()) * job.kernels.lanes),
         weight_point_stride(
             staggered(input_slice * tiles.terms_per_channel() * term_stride, job.kernels.dtype)) {
-    reduction.boxes = tiles.grid().count() * tiles.shape().sheet_count();
+    reduction.boxes = tiles.boxes();
     reduction.buffers = {tiles.staged_elements(), input.elements(), output.elements(),
                          kPoints * weight_point_stride};
   }
@@ -84,9 +77,7 @@ class Reducer final : public BoxReducer {
 
   bool add(Index box, const WeightPiece& piece, Start start) override {
     const Place place = tiles_.place(piece.groups, box);
-    Coordinates stride = tiling_.input.tile.stride;
-    stride[1] *= tiles_.depth_advance();
-    list_positions(place.box.size, stride, tiling_.output.tile.stride, 1, steps_);
+    tiles_.list_squares(place, tiling_.input, tiling_.output, steps_);
     tiles_.expand_input(place, piece.inputs, scratch_[kStaging], tiling_.input,
                         scratch_[kInputPoints]);
     bool finite = true;

@@ -72,7 +72,8 @@ WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
                 .budget = static_cast<double>(squares),
                 .wanted_boxes = ceil_div(wanted_boxes, shape_.sheet_count()),
                 .planar = job.planar()});
-  depth_ = AxisHalo(depth, grid_.largest()[1], false);
+  largest_ = grid_.largest();
+  depth_ = AxisHalo(depth, largest_[1], false);
 }
 
 std::string WinogradTiles::describe() const {
@@ -113,19 +114,19 @@ Index WinogradTiles::staged_elements() const {
   const Correlation& correlation = job_.correlation;
   const Index channels = std::max(staged_channels(correlation.input.channels),
                                   staged_channels(correlation.output.channels));
-  return TileLayout(job_.blocking(), 1, channels, staged_size(grid_.largest()), job_.kernels.dtype)
+  return TileLayout(job_.blocking(), 1, channels, staged_size(largest_), job_.kernels.dtype)
       .elements;
 }
 
 PointLayout WinogradTiles::input_points(Index channels) const {
-  Coordinates size = grid_.largest();
+  Coordinates size = largest_;
   size[1] = depth_.size();
   return {TileLayout(job_.blocking(), 1, channels, size, job_.kernels.dtype), shape_.part_count(),
           job_.kernels.dtype};
 }
 
 PointLayout WinogradTiles::output_points(Index channels) const {
-  return {TileLayout(job_.blocking(), 1, channels, grid_.largest(), job_.kernels.dtype), 1,
+  return {TileLayout(job_.blocking(), 1, channels, largest_, job_.kernels.dtype), 1,
           job_.kernels.dtype};
 }
 
@@ -146,21 +147,27 @@ std::vector<Index> WinogradTiles::list_terms(const PointLayout& input, Index cha
   return terms;
 }
 
+Region WinogradTiles::input_region(const Place& place) const {
+  const Coordinates size = staged_size(place.box.size);
+  Region region = box_region(place.groups, {}, place.box);
+  for (int i = 0; i < 2; ++i) {
+    const Axis& axis = phase(place, i).axis;
+    const Index dilation = shape_.sheets[i] / job_.correlation.axes[i + 1].phase_count();
+    const Index first_output =
+        place.sheet[i] % dilation + place.box.origin[i + 2] * shape_.side * dilation;
+    region.runs[i + 2] = {first_output * axis.stride - axis.pad, size[i + 2], dilation};
+  }
+  return region;
+}
+
 void WinogradTiles::expand_input(const Place& place, Range channels, Address staging,
                                  const PointLayout& layout, Address points) const {
   const Correlation& correlation = job_.correlation;
   const Box& box = place.box;
-  const Coordinates size = staged_size(box.size);
   const Index together = staged_channels(correlation.input.channels);
-  const Tile tile{TileLayout(job_.blocking(), 1, together, size, job_.kernels.dtype), staging};
-  Region region = box_region(place.groups, {}, box);
-  for (int i = 0; i < 2; ++i) {
-    const Axis& axis = phase(place, i).axis;
-    const Index dilation = shape_.sheets[i] / correlation.axes[i + 1].phase_count();
-    const Index first_output =
-        place.sheet[i] % dilation + box.origin[i + 2] * shape_.side * dilation;
-    region.runs[i + 2] = {first_output * axis.stride - axis.pad, size[i + 2], dilation};
-  }
+  const Tile tile{
+      TileLayout(job_.blocking(), 1, together, staged_size(box.size), job_.kernels.dtype), staging};
+  Region region = input_region(place);
   const Range depths{box.origin[1], box.size[1]};
   for_each_slice(channels, together, [&](Range some) {
     region.channels = some;

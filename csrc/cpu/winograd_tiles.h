@@ -50,8 +50,10 @@ class WinogradTiles {
   WinogradTiles(const Job& job, Index squares, Index wanted_boxes);
 
   const SquareShape& shape() const { return shape_; }
-  const Grid& grid() const { return grid_; }
-  Index depth_advance() const { return depth_.advance(); }
+  Index boxes() const { return grid_.count() * shape_.sheet_count(); }
+  void share_out(Index threads, Split& groups, Split& outputs) {
+    grid_.share_out(threads, shape_.sheet_count(), groups, outputs);
+  }
   std::string describe() const;
   // `box` counts the boxes of all sheets.
   Place place(Range groups, Index box) const;
@@ -66,6 +68,13 @@ class WinogradTiles {
   std::vector<Index> list_terms(const PointLayout& input, Index channels) const;
   Index terms_per_channel() const { return shape_.part_count() * job_.correlation.axes[0].taps; }
 
+  // Lists the squares of a place: where each is among the input's points and among the output's.
+  template <class Pair>
+  void list_squares(const Place& place, const PointLayout& input, const PointLayout& output,
+                    std::vector<Pair>& offsets) const {
+    list_positions(place.box.size, scaled(input.tile.stride, {1, depth_.advance(), 1, 1}),
+                   output.tile.stride, 1, offsets);
+  }
   void expand_input(const Place& place, Range channels, Address staging, const PointLayout& layout,
                     Address points) const;
 
@@ -80,6 +89,8 @@ class WinogradTiles {
   }
 
  private:
+  // All but the channels and the depth, which are staged in pieces.
+  Region input_region(const Place& place) const;
   Coordinates staged_size(Coordinates squares) const;
 
   template <class Visit>
@@ -106,6 +117,7 @@ class WinogradTiles {
   const Job& job_;
   SquareShape shape_;
   Grid grid_;
+  Coordinates largest_;  // Before the boxes are shared out.
   AxisHalo depth_;
 };
 

@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/transpose.h"
+#include "cpu/simd/zip.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 
@@ -97,6 +98,10 @@ void transpose_squares(const From* source, To* target, const CopyAxis* axes) {
 template <class T, class From, class To>
 void copy_scattered(const void* source, void* target, const CopyAxis* axes) {
   const CopyAxis inner = axes[3];
+  if (inner.from == 2 && inner.to == 1) {
+    return walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes,
+                   [inner](const From* from, To* to) { copy_even<T>(from, to, inner.size); });
+  }
   walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes,
           [inner](const From* from, To* to) {
             if constexpr (sizeof(From) == sizeof(To)) {
@@ -119,10 +124,34 @@ void copy_scattered(const void* source, void* target, const CopyAxis* axes) {
           });
 }
 
+// False unless the shorter side has 2, 4 or 8 elements and no gaps.
+template <class T, int kWays = 2, class From, class To>
+bool try_zip(const From* source, To* target, const CopyAxis* axes) {
+  if constexpr (kWays >= kLanes<T>) {
+    return false;
+  } else {
+    const CopyAxis down = axes[2];
+    const CopyAxis across = axes[3];
+    if (across.size == kWays && down.from == kWays) {
+      walk<2>(source, target, axes, [=](const From* from, To* to) {
+        zip<T, kWays, true>(from, to, across.to, down.size);
+      });
+    } else if (down.size == kWays && across.to == kWays) {
+      walk<2>(source, target, axes, [=](const From* from, To* to) {
+        zip<T, kWays, false>(from, to, down.from, across.size);
+      });
+    } else {
+      return try_zip<T, 2 * kWays>(source, target, axes);
+    }
+    return true;
+  }
+}
+
 template <class T, class From, class To>
 void copy_transposed(const void* source, void* target, const CopyAxis* axes) {
   const auto* from = static_cast<const From*>(source);
   auto* to = static_cast<To*>(target);
+  if (try_zip<T>(from, to, axes)) return;
   const bool tall = axes[2].size >= kLanes<T>;
   const bool wide = axes[3].size >= kLanes<T>;
   if (tall && wide) {
@@ -132,7 +161,7 @@ void copy_transposed(const void* source, void* target, const CopyAxis* axes) {
   } else if (wide) {
     transpose_squares<T, false, true>(from, to, axes);
   } else {
-    copy_scattered<T, From, To>(source, target, axes);
+    transpose_squares<T, false, false>(from, to, axes);
   }
 }
 

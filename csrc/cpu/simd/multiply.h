@@ -39,6 +39,21 @@ inline constexpr Index kStepBlock = 288;
 // Up to this size, all of b stays in L1 while the rows pass by, and c is written in order.
 inline constexpr Index kResidentBytes = 16 << 10;
 
+// A burst of requests would stall the FMAs behind it, so they are made a few at a time.
+inline constexpr Index kStepsBetweenPrefetches = 16;
+
+// Returns how many of the steps that are left to take before the next call.
+TILECONV_INLINE Index prefetch_ahead(Prefetch* prefetch, Index steps, Index fmas_in_step) {
+  if (prefetch == nullptr || prefetch->next == prefetch->end) return steps;
+  steps = smaller(steps, kStepsBetweenPrefetches);
+  const Index due = prefetch->rate * steps * fmas_in_step / kPrefetchPeriod + 1;
+  const void* const* line = prefetch->next;
+  prefetch->next += smaller(due, prefetch->end - line);
+#pragma GCC unroll 1
+  for (; line != prefetch->next; ++line) __builtin_prefetch(*line, 0, 2);
+  return steps;
+}
+
 template <class T, bool kLanesInA, int kRows, int kColumns>
 void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;
@@ -61,10 +76,7 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
   }
 
   const auto load_a = [](const T* from) { return kLanesInA ? load(from) : splat(*from); };
-  const Step* const end = product.steps + product.step_count;
-#pragma GCC unroll 2
-  for (const Step* step = product.steps; step != end; ++step) {
-    const Step at = *step;
+  const auto take_step = [&](const Step at) __attribute__((always_inline)) {
     if constexpr (kColumns <= kRows) {
       V held[kColumns];
       TILECONV_UNROLL
@@ -86,6 +98,13 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
         for (int r = 0; r < kRows; ++r) sums[r][j] = fma(held[r], passing, sums[r][j]);
       }
     }
+  };
+  const Step* step = product.steps;
+  const Step* const end = step + product.step_count;
+  while (step != end) {
+    const Step* const pause = step + prefetch_ahead(product.prefetch, end - step, kRows * kColumns);
+#pragma GCC unroll 2
+    for (; step != pause; ++step) take_step(*step);
   }
 
   // Keeps the compiler from computing the addresses of c early, and spilling them round the loop.

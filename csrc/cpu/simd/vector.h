@@ -121,10 +121,18 @@ TILECONV_INLINE V read_first(const void* from, int bytes) {
 #endif
 }
 
-// Masked stores are many times slower than this on AMD.
 template <class V>
 TILECONV_INLINE void write_first(void* to, V value, int bytes) {
+#if defined(TILECONV_AVX512)
+  const unsigned mask = (1U << (bytes / 2)) - 1;
+  if constexpr (sizeof(V) == kVectorBytes) {
+    _mm512_mask_storeu_epi16(to, mask, __builtin_bit_cast(__m512i, value));
+  } else {
+    _mm256_mask_storeu_epi16(to, mask, __builtin_bit_cast(__m256i, value));
+  }
+#else  // AVX2's masked stores are many times slower than this on AMD.
   copy_short<sizeof(V) / 2>(reinterpret_cast<const char*>(&value), static_cast<char*>(to), bytes);
+#endif
 }
 
 }  // namespace tileconv::cpu::TILECONV_TARGET

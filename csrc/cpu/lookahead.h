@@ -1,0 +1,28 @@
+// Fetches what a task will need next while it multiplies. Otherwise staging would wait for memory
+// with the FMA units idle, and then the products would run with the memory idle.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/tile.h"
+
+namespace tileconv::cpu {
+
+class Lookahead {
+ public:
+  void clear() { count_ = 0; }
+  // Queues the cache lines of a region, unless the whole tensor is small enough to be in cache.
+  void add(const View& view, const Region& region);
+  // Spreads the queue over products of this many vector FMAs in all.
+  Prefetch* spread_over(Index fmas);
+
+ private:
+  void add_lines(const std::byte* first, Index bytes);
+
+  std::vector<const void*> lines_;
+  Index count_ = 0;
+  Prefetch prefetch_;
+};
+
+}  // namespace tileconv::cpu
