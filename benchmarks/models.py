@@ -1,0 +1,87 @@
+"""Times a whole training step of transformers' image models after `convert`, beside stock PyTorch.
+
+The models have random weights, so nothing is downloaded. Peak memory is the largest resident size
+of a fresh process that takes a few steps.
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import transformers
+
+import tileconv
+from layer_table import LAYOUTS
+from timing import describe_machine, median_times
+
+CLASSES = 1000
+TARGETS = {"resnet18": 1.6, "resnet50": 1.3, "mobilenetv2": 1.25}
+
+
+def make_model(name: str) -> torch.nn.Module:
+    if name == "mobilenetv2":
+        config = transformers.MobileNetV2Config(num_labels=CLASSES)
+        return transformers.MobileNetV2ForImageClassification(config)
+    basic = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    config = transformers.ResNetConfig(num_labels=CLASSES, **(basic if name == "resnet18" else {}))
+    return transformers.ResNetForImageClassification(config)
+
+
+def make_step(name: str, layout: str, batch: int, converted: bool) -> Callable[[], None]:
+    torch.manual_seed(0)
+    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    model = make_model(name).to(memory_format=memory_format).train()
+    if converted:
+        tileconv.convert(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    images = torch.randn(batch, 3, 224, 224).to(memory_format=memory_format)
+    labels = torch.randint(CLASSES, (batch,))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(pixel_values=images, labels=labels).loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def peak_megabytes(name: str, layout: str, batch: int, converted: bool) -> float:
+    step = make_step(name, layout, batch, converted)
+    for _ in range(3):
+        step()
+    # Not getrusage, whose peak a child inherits from its parent.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=TARGETS, help="only this one")
+    parser.add_argument("--layout", choices=LAYOUTS, help="only this one")
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-memory", action="store_true", help="time alone")
+    options = parser.parse_args()
+    print(describe_machine())
+    for name in [options.model] if options.model else TARGETS:
+        for layout in [options.layout] if options.layout else LAYOUTS:
+            both = [(name, layout, options.batch, converted) for converted in (False, True)]
+            stock, ours = median_times([make_step(*side) for side in both], options.rounds, 0)
+            line = f"{name:12}{layout:14} stock {stock * 1e3:5.0f} ms, ours {ours * 1e3:5.0f} ms: "
+            line += f"{stock / ours:.2f}× (target {TARGETS[name]:g}×)"
+            if not options.no_memory:
+                peaks = [in_fresh_process(peak_megabytes, *side) for side in both]
+                line += f"; peak memory: stock {peaks[0]:.0f} MiB, ours {peaks[1]:.0f} MiB"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
