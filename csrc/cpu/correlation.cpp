@@ -37,11 +37,6 @@ bool one_to_one(const Axis& axis) {
 
 }  // namespace
 
-double Correlation::multiplications() const {
-  return static_cast<double>(volume(extents())) * static_cast<double>(taps()) *
-         static_cast<double>(output.groups * output.channels) * static_cast<double>(input.channels);
-}
-
 bool Correlation::pointwise() const {
   return std::ranges::all_of(axes, [](const PhasedAxis& axis) {
     return axis.phase_count() == 1 && one_to_one(axis.phases[0].axis);

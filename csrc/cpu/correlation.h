@@ -38,7 +38,6 @@ struct Correlation {
     return {1, axes[0].phase_count(), axes[1].phase_count(), axes[2].phase_count()};
   }
   Index taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
-  double multiplications() const;
   // Each output reads the input at its own position, and nothing else.
   bool pointwise() const;
 };

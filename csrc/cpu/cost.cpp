@@ -8,138 +8,174 @@
 namespace tileconv::cpu {
 namespace {
 
-// For each vector that is staged or stored.
+// The figures are fitted to timings of every choice, on some hundred layers.
+
+// For each vector that is staged or stored, or each element where vectors are of no use.
 constexpr double kCopyCycles = 3;
 constexpr double kTransposeCycles = 7;
+constexpr double kZipCycles = 5;
+constexpr double kElementCycles = 2;
+// For each vector of weights that is packed.
+constexpr double kPackCycles = 3;
 // For each vector of a register tile, whatever its number of steps.
-constexpr double kFinishCycles = 3;
+constexpr double kFinishCycles = 4;
+// An unaligned vector, in aligned loads.
+constexpr double kUnalignedLoad = 2;
+// With lanes across positions: both operands of a weight gradient stream from L2, each box adds up
+// the lanes of every sum, and a tile of many planes holds few positions.
+constexpr double kStreamedLoad = 2.8;
+constexpr double kAddLanesCycles = 12;
+constexpr double kTileElements = 30e3;
+constexpr double kPositionsPenalty = 1.02;
 // For each square of vectors.
-constexpr double kTransformCycles = 170;
-constexpr double kSetUpCycles = 2000;
+constexpr double kInputTransformCycles = 300;
+constexpr double kOutputTransformCycles = 150;
+constexpr double kWeightTransformCycles = 250;
+// Winograd's operands come from further out in the cache than a direct tile's.
+constexpr double kWinogradPenalty = 1.3;
+constexpr double kWinogradGroupsPenalty = 1.45;
+constexpr double kWinogradDepthHalo = 1.8;
+constexpr double kWinogradSquaresInBox = 64;
+constexpr double kWinogradSetUpCycles = 2000;
 
 double real(Index value) { return static_cast<double>(value); }
 
 // The sizes of a job in vectors, spare lanes included.
 struct Model {
-  const Job& job;
+  const Kernels& kernels;
   const Correlation& correlation;
   Lanes lanes;
-  Blocking blocks;
+  bool reduces;
+  Blocking blocks = blocking_for(lanes, kernels.lanes);
+  double groups = real(ceil_div(correlation.output.groups, blocks.group_unit()));
 
-  double groups() const { return real(ceil_div(correlation.output.groups, blocks.group_unit())); }
   double blocks_of(const View& view) const {
     return real(ceil_div(view.channels, blocks.channel_unit()));
   }
 
-  // Staging or storing one position of a tensor, whose rows are `step` apart.
-  double move(const View& view, bool broadcast, Index step = 1) const {
-    const Index vector = job.kernels.lanes;
+  // Moving one position between a tensor and a planar tile. Neighbours lie `step` apart.
+  double move_planes(const View& view, Index step) const {
     const double elements = real(view.groups * view.channels);
-    const double dense = elements / real(vector);
-    const bool interleaved = view.channels_last();
-    if (lanes == Lanes::positions || (broadcast && !interleaved)) {
-      if (step > 1 || (interleaved && view.groups * view.channels < vector)) return elements;
-      return dense * (interleaved ? kTransposeCycles : kCopyCycles);
-    }
-    if (broadcast) return std::max(dense, real(view.groups) / 2) * kCopyCycles;
-    const double vectors = groups() * blocks_of(view);
-    if (interleaved && (!blocks.across_groups || view.channels == 1)) return vectors * kCopyCycles;
-    if (!interleaved && step > 1) return std::max(elements, vectors);
-    const Index run = interleaved ? view.channels : view.size[kWidth];
-    return vectors * kTransposeCycles * real(vector) / real(std::clamp(run, vector / 2, vector));
+    const double vectors = elements / real(kernels.lanes);
+    if (view.channels_last())
+      return vectors < 1 ? elements * kElementCycles : vectors * kTransposeCycles;
+    return step > 1 ? elements * kElementCycles : vectors * kCopyCycles;
   }
 
-  // A register tile needs a load for each row and column. Unaligned vectors take two.
-  double step_cycles(double rows, double columns, double row_load, double column_load) const {
-    const double most = real(job.kernels.tile_rows + job.kernels.tile_columns);
-    const double sums = real(job.kernels.tile_rows * job.kernels.tile_columns);
-    if (rows < real(job.kernels.tile_rows)) {
-      columns = std::min({columns, most - rows, sums / rows});
+  // Likewise for a tile in blocks of lanes.
+  double move_blocks(const View& view, Index step) const {
+    const double vectors = groups * blocks_of(view);
+    if (view.channels_last()) {
+      if (!blocks.across_groups || view.channels == 1) return vectors * kCopyCycles;
+      return vectors * (view.channels < kernels.lanes ? kZipCycles : kTransposeCycles);
+    }
+    if (step > 1) return std::max(real(view.groups * view.channels) * kElementCycles, vectors);
+    const Index run = std::clamp(view.size[kWidth], kernels.lanes / 2, kernels.lanes);
+    return vectors * kTransposeCycles * real(kernels.lanes) / real(run);
+  }
+
+  double stage_direct_input() const {
+    const View& input = correlation.input;
+    if (lanes == Lanes::groups) return move_blocks(input, 1);
+    if (lanes == Lanes::positions) return move_planes(input, correlation.axes[2].stride());
+    if (!input.channels_last()) return move_planes(input, 1);
+    return real(input.groups * input.channels) / real(kernels.lanes) * kCopyCycles;
+  }
+
+  // The cycles of one FMA in a product of this size. Its register tile loads each row and column.
+  double fma_cycles(double rows, double columns, double row_load, double column_load) const {
+    const double most_sides = real(kernels.tile_rows + kernels.tile_columns);
+    const double most_sums = real(kernels.tile_rows * kernels.tile_columns);
+    if (rows < real(kernels.tile_rows)) {
+      columns = std::min({columns, most_sides - rows, most_sums / rows});
     } else {
-      columns = std::min(columns, real(job.kernels.tile_columns));
-      rows = std::min({rows, most - columns, sums / columns});
+      columns = std::min(columns, real(kernels.tile_columns));
+      rows = std::min({rows, most_sides - columns, most_sums / columns});
     }
     constexpr double kLatency = 4;
     const double loads = rows * row_load + columns * column_load;
-    return std::max({1.0, loads / (rows * columns), kLatency / (rows * columns)});
+    return std::max(1.0, std::max(loads, kLatency) / (rows * columns));
   }
 
-  // The share of lanes that rows of this width, and their halo, leave in use.
-  double row_share() const {
+  // With lanes across positions, the vectors that cover all rows and the halos between them.
+  double vectors_of_positions() const {
     const Coordinates extents = correlation.extents();
-    const Index vector = job.kernels.lanes;
-    const Index pitch = AxisHalo::size_at_most(correlation.axes[2], extents[kWidth], true);
     const Index rows = volume(extents) / extents[kWidth];
-    const Index padded = round_up(extents[kWidth], vector);
-    return real(extents[kWidth]) /
-           std::min(real(padded), real(pitch) + real(vector) / real(2 * rows));
+    const double pitch = real(AxisHalo::size_at_most(correlation.axes[2], extents[kWidth], true));
+    return std::min(real(rows) * real(ceil_div(extents[kWidth], kernels.lanes)),
+                    real(rows) * pitch / real(kernels.lanes) + 1);
   }
 
-  double direct(bool reduces) const {
-    const View& input = correlation.input;
-    const View& output = correlation.output;
+  // For one block of output channels.
+  double direct_products() const {
     const double positions = real(volume(correlation.extents()));
-    const double terms = real(input.channels * correlation.taps());
+    const double terms = real(correlation.input.channels * correlation.taps());
     const double phases = real(volume(correlation.phase_counts()));
-    const double outputs = blocks_of(output);
-    const bool by_position = lanes == Lanes::positions;
-    const double vectors =
-        by_position ? positions / real(job.kernels.lanes) / row_share() : positions;
-    const double unaligned = by_position && correlation.axes[2].taps > 1 ? 2 : 1;
-    double step = step_cycles(reduces ? std::max(1.0, terms) : vectors, outputs, unaligned, 1);
-    if (by_position && !reduces) step = step_cycles(outputs, vectors, 1, unaligned);
-    const double sums = reduces ? terms * (by_position ? 4 : 1) : vectors * phases;
-    const double products = groups() * outputs * (vectors * terms * step + sums * kFinishCycles);
-
-    const Coordinates halo = Halo::size_at_most(correlation, correlation.extents(), by_position);
-    const PhasedAxis& width = correlation.axes[2];
-    const double staging =
-        real(halo[0]) * real(halo[1]) * real(halo[2]) * real(halo[3]) *
-            move(input, lanes == Lanes::channels, by_position ? width.stride() : 1) +
-        positions * phases * move(output, false, by_position ? width.phase_count() : 1);
-    const double packing = by_position ? 0 : groups() * outputs * terms * kTransposeCycles;
-    return products + staging + packing;
+    const double outputs = blocks_of(correlation.output);
+    if (lanes != Lanes::positions) {
+      const double rows = reduces ? std::max(1.0, terms) : positions;
+      return positions * terms * fma_cycles(rows, outputs, 1, 1) + rows * phases * kFinishCycles +
+             terms * kPackCycles;
+    }
+    const double vectors = vectors_of_positions();
+    const double load = correlation.axes[2].taps > 1 ? kUnalignedLoad : 1;
+    const double planes = real(correlation.input.channels + correlation.output.channels);
+    const double stretch =
+        real(correlation.axes[1].stride() * correlation.axes[2].stride()) * phases;
+    const double box = std::min(positions, kTileElements / (planes * stretch));
+    const double in_box = std::max(1.0, box / real(kernels.lanes));
+    if (reduces) {
+      const double fma =
+          fma_cycles(std::max(1.0, terms), outputs, std::max(load, kStreamedLoad), kStreamedLoad);
+      return vectors * terms * (fma + kAddLanesCycles / in_box) * kPositionsPenalty;
+    }
+    return vectors * (terms * fma_cycles(outputs, in_box, 1, load) + phases * kFinishCycles) *
+           kPositionsPenalty;
   }
 
-  std::optional<double> winograd(bool reduces) const {
-    const std::optional<SquareShape> shape = square_shape(correlation);
-    if (!shape) return std::nullopt;
+  double direct() const {
+    const View& output = correlation.output;
+    const bool by_position = lanes == Lanes::positions;
+    const Coordinates halo = Halo::size_at_most(correlation, correlation.extents(), by_position);
+    const double inputs = real(halo[0]) * real(halo[1]) * real(halo[2]) * real(halo[3]);
+    const double move_output = by_position ? move_planes(output, correlation.axes[2].phase_count())
+                                           : move_blocks(output, 1);
+    return groups * blocks_of(output) * direct_products() + inputs * stage_direct_input() +
+           real(volume(output.size)) * move_output;
+  }
+
+  double winograd(const SquareShape& shape) const {
     const View& input = correlation.input;
     const View& output = correlation.output;
-    const double squares = real(volume(shape->extents));
-    const double all_squares = squares * real(shape->sheet_count());
-    const double parts = real(shape->part_count());
+    const double squares = real(volume(shape.extents));
+    const double parts = real(shape.part_count());
     const double terms = real(input.channels * correlation.axes[0].taps) * parts;
-    const double outputs = blocks_of(output);
-    const double step = step_cycles(reduces ? terms : squares, outputs, 1, 1);
-    // The points come from further out in the cache than a direct tile does.
-    constexpr double kSlowerProduct = 1.1;
-    const double products = groups() * outputs * kPoints * all_squares *
-                            (terms * step * kSlowerProduct + (reduces ? 0 : kFinishCycles));
-
-    const double side = real(shape->side);
-    const double halo = correlation.axes[0].taps > 1 ? 1.8 : 1;
-    const double transforms =
-        all_squares * groups() * (blocks_of(input) * parts * halo + outputs) * kTransformCycles;
-    const Index dilation = shape->sheets[1] / correlation.axes[2].phase_count();
-    const double staging =
-        all_squares * (side * kSide * parts * halo * move(input, false, dilation) +
-                       side * side * move(output, false, shape->sheets[1]));
-    constexpr double kSquaresInBox = 96;
-    const double boxes = real(shape->sheet_count()) * std::max(1.0, squares / kSquaresInBox);
-    const double weights = groups() * outputs * terms * boxes *
-                           (kTransformCycles + real(shape->taps * shape->taps) * kTransposeCycles);
-    return products + transforms + staging + weights + kSetUpCycles;
+    const double outputs = groups * blocks_of(output);
+    const double fma = fma_cycles(reduces ? terms : squares, blocks_of(output), 1, 1) *
+                       (blocks.across_groups ? kWinogradGroupsPenalty : kWinogradPenalty);
+    const double side = real(shape.side);
+    const Index dilation = shape.sheets[1] / correlation.axes[2].phase_count();
+    const double input_squares = parts * (correlation.axes[0].taps > 1 ? kWinogradDepthHalo : 1);
+    const double each_square = outputs * kPoints * (terms * fma + (reduces ? 0 : kFinishCycles)) +
+                               input_squares * (groups * blocks_of(input) * kInputTransformCycles +
+                                                side * kSide * move_blocks(input, dilation)) +
+                               outputs * kOutputTransformCycles +
+                               side * side * move_blocks(output, shape.sheets[1]);
+    const double each_box =
+        outputs * terms * (kWeightTransformCycles + real(shape.taps * shape.taps) * kPackCycles);
+    const double boxes = std::max(1.0, squares / kWinogradSquaresInBox);
+    return real(shape.sheet_count()) * (squares * each_square + boxes * each_box) +
+           kWinogradSetUpCycles;
   }
 };
 
 }  // namespace
 
 std::optional<double> estimate_cycles(const Job& job, Pass pass, Family family, Lanes lanes) {
-  const Model model{job, job.correlation, lanes, blocking_for(lanes, job.kernels.lanes)};
-  const bool reduces = pass == Pass::weight_gradient;
-  if (family == Family::winograd) return model.winograd(reduces);
-  return model.direct(reduces);
+  const Model model{job.kernels, job.correlation, lanes, pass == Pass::weight_gradient};
+  if (family != Family::winograd) return model.direct();
+  const std::optional<SquareShape> shape = square_shape(job.correlation);
+  return shape ? std::optional(model.winograd(*shape)) : std::nullopt;
 }
 
 }  // namespace tileconv::cpu

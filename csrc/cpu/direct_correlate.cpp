@@ -21,7 +21,8 @@ constexpr Index kTileBytes = 320 << 10;
 constexpr Index kSliceChannels = 64;
 // Steps that spread the cost of reloading the sums, and the bounds that keep a chunk small.
 constexpr Index kChunkSteps = 576;
-constexpr Index kChunkChannels = 128;
+constexpr Index kChunkPlanes = 160;  // Of a planar input: more would leave short rows.
+constexpr Index kChunkChannelsOfGroups = 16;
 constexpr Index kChunkStepsOfAllPhases = 16384;
 // Keeps the table of positions, and a thin layer's tile, in L2.
 constexpr Index kMostPositions = 4096;
@@ -80,8 +81,10 @@ Tiling::Tiling(const Job& job)
   const Blocking input_blocks = input_blocking(job.lanes, vector, correlation.input);
   const Index taps = std::max<Index>(1, correlation.taps());
   const Index lanes_of_groups = blocks.group_unit();
-  const Index most = std::min({kChunkSteps * volume(phases) / taps, kChunkStepsOfAllPhases / taps,
-                               kChunkChannels / lanes_of_groups * 2, kChunkChannels});
+  const Index most =
+      std::min({kChunkSteps * volume(phases) / taps, kChunkStepsOfAllPhases / taps,
+                blocks.across_groups ? kChunkChannelsOfGroups
+                                     : (input_blocks.lanes > 1 ? kChunkSteps : kChunkPlanes)});
   chunk = Split(correlation.input.channels, input_blocks.channel_unit(), most).largest();
   chunk = std::max<Index>(1, chunk);
   slice = Split(correlation.output.channels, blocks.channel_unit(),
@@ -151,7 +154,8 @@ bool Tiling::usable_in_place(const View& view) const {
 void Tiling::lay_out_weights() {
   const View& view = correlation.weights;
   const DType dtype = job.kernels.dtype;
-  if (by_position() && job.has_compute_type(view) && volume(phases) == 1) {
+  const bool rows_are_dense = std::abs(view.stride[0]) <= correlation.taps();
+  if (by_position() && job.has_compute_type(view) && volume(phases) == 1 && rows_are_dense) {
     weights_staging = Staging::in_place;
     weights = TileLayout(job.blocking(), view);
     return;

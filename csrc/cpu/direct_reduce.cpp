@@ -21,7 +21,7 @@ constexpr Index kTileBytes = 320 << 10;
 // Keeps the table of steps in L1.
 constexpr Index kMostSteps = 2048;
 constexpr Index kSliceRows = 576;
-constexpr Index kSliceChannels = 96;
+constexpr Index kSliceChannels = 160;
 constexpr Index kMostOutputs = 256;
 // With lanes across positions, a slice's vectors of sums stay in L2.
 constexpr Index kMostSumVectors = 2048;

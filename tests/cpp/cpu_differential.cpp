@@ -11,141 +11,33 @@
 #include <string>
 
 #include "cpu/convolution.h"
-#include "guarded_tensor.h"
-#include "random_problem.h"
+#include "pass_case.h"
 
 namespace tileconv::test {
 namespace {
 
-enum class Values : std::uint8_t { signed_reals, positive_reals, integers, non_finite };
-
-// Float64 values, by their offsets in a tensor.
-class Doubles {
- public:
-  explicit Doubles(const GuardedTensor& tensor)
-      : lowest_(tensor.lowest()), values_(tensor.span()) {}
-  double& operator[](Index offset) { return values_[offset - lowest_]; }
-
- private:
-  Index lowest_;
-  std::vector<double> values_;
-};
-
-Doubles fill(GuardedTensor& tensor, Values values, bool plant, Random& random) {
-  for (const Index offset : tensor.offsets()) {
-    const double real = random.uniform();
-    if (values == Values::integers) {
-      tensor.set(offset, std::round(2 * real));
-    } else {
-      // Kept from zero, which would hide an infinity.
-      tensor.set(offset, values == Values::positive_reals ? std::abs(real)
-                                                          : real + std::copysign(0.01, real));
-    }
-  }
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  for (Index left = random.between(1, 3); plant && !tensor.offsets().empty() && left > 0; --left) {
-    const Index offset = tensor.offsets()[random.between(0, std::ssize(tensor.offsets()) - 1)];
-    tensor.set(offset, random.pick({kInfinity, -kInfinity, std::nan("")}));
-  }
-  Doubles result(tensor);
-  for (const Index offset : tensor.offsets()) result[offset] = tensor.get(offset);
-  return result;
-}
-
-// A result, with the sum of its terms and of their sizes.
-struct Expected {
-  explicit Expected(GuardedTensor& tensor) : tensor(tensor), sum(tensor), size(tensor) {}
-  void add(Index offset, double term) {
-    sum[offset] += term;
-    size[offset] += std::abs(term);
-  }
-
-  // Winograd's error is that of its square, which may be larger than the element's own terms.
-  void check(DType dtype, Values values, bool winograd) {
-    const double bound = dtype == DType::float64 ? 1e-13 : 1e-5;
-    double largest = 1;
-    for (const Index offset : tensor.offsets()) {
-      if (std::isfinite(size[offset])) largest = std::max(largest, size[offset]);
-    }
-    for (const Index offset : tensor.offsets()) {
-      const double got = tensor.get(offset);
-      const double wanted = rounded(dtype, sum[offset]);
-      if (got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
-      if (std::isfinite(wanted) && (winograd || values != Values::integers)) {
-        const double allowed = bound * (winograd ? 2 * largest : size[offset]);
-        if (std::abs(got - sum[offset]) <= allowed + last_place(dtype, wanted)) continue;
-      }
-      throw std::runtime_error("offset " + std::to_string(offset) + " is " + std::to_string(got) +
-                               ", not " + std::to_string(wanted));
-    }
-    if (!tensor.gaps_untouched()) throw std::runtime_error("a gap in the result was written");
-  }
-
-  GuardedTensor& tensor;
-  Doubles sum, size;
-};
-
-// Calls visit(offset, channel) for each element of an activation.
-template <class Visit>
-void for_each_element(const GuardedTensor& tensor, const Shape& shape, Visit visit) {
-  for (Index i = 0; i < std::ssize(tensor.offsets()); ++i) {
-    visit(tensor.offsets()[i], i / volume(shape.size) % shape.outer_size[1]);
-  }
-}
-
 void check_case(Random& random, const Problem& p, Pass pass, cpu::Options options, bool winograd) {
-  const auto values = random.pick({Values::signed_reals, Values::signed_reals,
-                                   Values::positive_reals, Values::integers, Values::non_finite});
-  const bool reduces = pass == Pass::weight_gradient;
-  const Shape biased = pass == Pass::input_gradient ? shape_of_x(p) : shape_of_y(p);
-  GuardedTensor x(p.dtype, shape_of_x(p), !random.one_in(4));
-  GuardedTensor w(p.dtype, shape_of_w(p), !random.one_in(4));
-  GuardedTensor y(p.dtype, shape_of_y(p), !random.one_in(4));
-  GuardedTensor bias(p.dtype, shape_of_bias(biased.outer_size[1]), true);
-  void* bias_data = random.one_in(2) ? bias.data() : nullptr;
-  // Padding counts as real zeros, which the reference skips, so nothing infinite may meet it.
-  const bool plant = values == Values::non_finite;
-  Doubles xs = fill(x, values, plant, random);
-  Doubles ws = fill(w, values, false, random);
-  Doubles ys = fill(y, values, plant && (!reduces || !reads_padding(p)), random);
-  Doubles biases = fill(bias, values, false, random);
-
-  Expected result(reduces ? w : (pass == Pass::forward ? y : x));
-  Expected bias_result(bias);
-  if (pass == Pass::forward) {
-    for_each_term(p, [&](Index i, Index j, Index k) { result.add(k, xs[i] * ws[j]); });
-  } else if (pass == Pass::input_gradient) {
-    for_each_term(p, [&](Index i, Index j, Index k) { result.add(i, ys[k] * ws[j]); });
-  } else {
-    for_each_term(p, [&](Index i, Index j, Index k) { result.add(j, xs[i] * ys[k]); });
-    for_each_element(y, biased,
-                     [&](Index offset, Index channel) { bias_result.add(channel, ys[offset]); });
-  }
-  if (!reduces && bias_data != nullptr) {
-    for_each_element(result.tensor, biased,
-                     [&](Index offset, Index channel) { result.add(offset, biases[channel]); });
-  }
-
+  PassCase c(random, p, pass, random_values(random));
+  void* bias = c.has_bias ? c.bias.data() : nullptr;
   const auto run = [&](int threads) {
     options.threads = threads;
-    result.tensor.clear();
-    if (pass == Pass::forward) cpu::forward(p, x.data(), w.data(), bias_data, y.data(), options);
-    if (pass == Pass::input_gradient)
-      cpu::input_gradient(p, y.data(), w.data(), bias_data, x.data(), options);
-    if (reduces) {
-      bias.clear();
-      cpu::weight_gradient(p, x.data(), y.data(), w.data(), bias_data, options);
+    c.result().clear();
+    if (pass == Pass::forward) {
+      cpu::forward(p, c.x.data(), c.w.data(), bias, c.y.data(), options);
+    } else if (pass == Pass::input_gradient) {
+      cpu::input_gradient(p, c.y.data(), c.w.data(), bias, c.x.data(), options);
+    } else {
+      c.bias.clear();
+      cpu::weight_gradient(p, c.x.data(), c.y.data(), c.w.data(), bias, options);
+      if (!c.has_bias) cpu::bias_gradient(p, c.y.data(), c.bias.data(), options);
     }
-    return std::pair(result.tensor.snapshot(), bias.snapshot());
+    return std::pair(c.result().snapshot(), c.bias.snapshot());
   };
   // Which NaN comes out depends on the order of operands, and that on the register tile.
-  if (run(1) != run(random.pick({2, 3, 3, 16})) && !plant) {
+  if (run(1) != run(random.pick({2, 3, 3, 16})) && c.values != Values::non_finite) {
     throw std::runtime_error("the bits depend on the threads");
   }
-  result.check(p.dtype, values, winograd);
-  if (!reduces) return;
-  if (bias_data == nullptr) cpu::bias_gradient(p, y.data(), bias.data(), options);
-  bias_result.check(p.dtype, values, false);
+  c.check(winograd);
 }
 
 std::string current_case;

@@ -36,8 +36,8 @@ inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
 // Steps that are summed in registers before they join c. This keeps their part of b in L1, and
 // rounding errors grow far more slowly than in one long sum.
 inline constexpr Index kStepBlock = 288;
-// Up to this size, all of b stays in L1 while the rows pass by, and c is written in order.
-inline constexpr Index kResidentBytes = 16 << 10;
+// Up to this size, all of b stays about in L1 while the rows pass by, and c is written in order.
+inline constexpr Index kResidentBytes = 32 << 10;
 
 // A burst of requests would stall the FMAs behind it, so they are made a few at a time.
 inline constexpr Index kStepsBetweenPrefetches = 16;

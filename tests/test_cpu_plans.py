@@ -1,0 +1,124 @@
+"""The planner's promises, checked on its plans without running a kernel."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tileconv
+from layer_table import TABLE, Layer, read_layers
+from tileconv import _C
+
+PASSES = ["forward", "input_gradient", "weight_gradient"]
+LAYERS = read_layers()
+OTHER_LAYERS = read_layers(Path(TABLE).with_name("other_layers.csv"))
+THREAD_BYTES = 8 * 2**20
+
+
+def unfilled(shape, layout, dtype):
+    """Memory that is never touched costs nothing, and beyond what there is, a view must do."""
+    if torch.Size(shape).numel() > 2**28:
+        return torch.empty((), dtype=dtype).expand(shape)
+    if layout == "contiguous":
+        return torch.empty(shape, dtype=dtype)
+    return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
+
+
+def plans(layer, dtype=torch.float32, **choice):
+    for layout in layer.layouts:
+        input = unfilled((layer.batch, layer.c_in, *layer.input), layout, dtype)
+        weight = unfilled(layer.weight_shape, layout, dtype)
+        arguments = layer.stride, layer.padding, layer.dilation, layer.transposed, [0], layer.groups
+        for isa in _C.available_isas():
+            for name in PASSES:
+                yield _C.plan(name, input, weight, *arguments, isa=isa, **choice)
+
+
+def assert_scratch_bounded(layer, dtype):
+    weight_bytes = torch.Size(layer.weight_shape).numel() * max(4, dtype.itemsize)
+    for plan in plans(layer, dtype):
+        assert plan.thread_bytes <= THREAD_BYTES + 4 * weight_bytes, (layer, plan.tiles)
+        assert plan.shared_bytes <= THREAD_BYTES + 5 * weight_bytes, (layer, plan.tiles)
+
+
+def named(layer):
+    return layer.name
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=named)
+def test_the_table_feeds_64_threads(layer):
+    for plan in plans(layer):
+        assert plan.tasks >= 64, plan.tiles
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=named)
+def test_batch_1_has_work_for_several_threads(layer):
+    for plan in plans(replace(layer, batch=1)):
+        assert plan.tasks >= 2, plan.tiles
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_real_layers_take_8_mib_a_thread_at_any_size(dtype):
+    for layer in LAYERS + OTHER_LAYERS:
+        wider = replace(layer, input=(*layer.input[:-1], 10 * layer.input[-1]))
+        for scaled in (layer, replace(layer, batch=10 * layer.batch), wider):
+            assert_scratch_bounded(scaled, dtype)
+            assert all(plan.thread_bytes <= THREAD_BYTES for plan in plans(scaled, dtype)), scaled
+
+
+@st.composite
+def extreme_layers(draw):
+    rank = draw(st.integers(1, 3))
+
+    def per_axis(*choices):
+        square = draw(st.booleans())
+        values = draw(st.tuples(*[st.sampled_from(choices)] * rank))
+        return values[:1] * rank if square else values
+
+    groups = draw(st.sampled_from([1, 1, 1, 3, 64, 2000]))
+    counts = [1, 2, 3, 17, 64, 500, 4096] if groups < 64 else [1, 1, 4, 24]
+    c_in, c_out = (groups * draw(st.sampled_from(counts)) for _ in range(2))
+    kernel = per_axis(1, 2, 3, 3, 5, 7, {1: 200_000, 2: 101, 3: 11}[rank])
+    stride, dilation = per_axis(1, 1, 2, 3, 16, 45), per_axis(1, 1, 2, 300)
+    padding = tuple(d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True))
+    input = tuple(n + d for n, d in zip(per_axis(1, 14, 200, 2000), dilation, strict=True))
+    batch, transposed = draw(st.sampled_from([1, 64])), draw(st.booleans())
+    sizes = input, kernel, stride, padding, dilation
+    return Layer("", "", batch, c_in, c_out, *sizes, groups, transposed)
+
+
+@settings(max_examples=400)
+@given(extreme_layers(), st.sampled_from([torch.float32, torch.float64]))
+def test_scratch_is_bounded_for_any_layer(layer, dtype):
+    assert_scratch_bounded(layer, dtype)
+
+
+def test_each_kind_of_layer_gets_its_family():
+    by_name = {layer.name: layer for layer in LAYERS}
+    for name, family in [
+        ("resnet50/layer2.conv2", "winograd"),
+        ("unet3d/enc3.conv2", "winograd"),
+        ("resnet50/layer2.conv3", "direct"),
+        ("convnext-t/stage3.dw", "depthwise"),
+    ]:
+        assert {plan.family for plan in plans(by_name[name])} == {family}, name
+
+
+def test_winograd_stays_off_in_1d_and_under_direct():
+    for layer in LAYERS:
+        choice = {"algorithm": "direct"} if len(layer.input) > 1 else {}
+        assert all(plan.family != "winograd" for plan in plans(layer, family="winograd", **choice))
+
+
+def test_plans_ignore_the_number_of_threads():
+    input, weight = torch.empty(1, 64, 28, 28), torch.empty(64, 64, 3, 3)
+    threads = torch.get_num_threads()
+    expected = tileconv.explain(input, weight)
+    torch.set_num_threads(threads + 5)
+    try:
+        assert tileconv.explain(input, weight) == expected
+    finally:
+        torch.set_num_threads(threads)
