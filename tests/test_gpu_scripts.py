@@ -1,0 +1,107 @@
+"""The parts of benchmarks/gpu.py and benchmarks/gpu_layers.py that need no GPU."""
+
+import importlib
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return importlib.import_module
+
+
+def exit_of(module, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [module.__name__, *arguments])
+    with pytest.raises(SystemExit) as stop:
+        module.main()
+    return stop.value.code
+
+
+class HostEvent:
+    def __init__(self, enable_timing):
+        self.time = None
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1e3
+
+
+@pytest.fixture
+def layers_on_cpu(script, monkeypatch):
+    """The benchmark, with the CPU in the GPU's place and small layers of each kind."""
+    module = script("gpu_layers")
+    kinds = {module.kind_of(layer): layer for layer in module.read_layers() if layer.input[1:]}
+    small = [replace(layer, batch=1, input=(3,) * len(layer.input)) for layer in kinds.values()]
+    monkeypatch.setattr(module, "read_layers", lambda: small)
+    monkeypatch.setattr(module, "DEVICE", "cpu")
+    monkeypatch.setattr(torch.cuda, "Event", HostEvent)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+    return module
+
+
+def test_the_benchmark_reports_each_target(layers_on_cpu, monkeypatch, capsys):
+    assert exit_of(layers_on_cpu, monkeypatch, "--rounds=1", "--dtype=float32", "--no-tf32") == 0
+    output = capsys.readouterr().out
+    for target in "2×", "1.2×", "0.6×", "0.95×":
+        assert f"(target {target})" in output
+
+
+def test_the_benchmark_fails_on_a_wrong_result(layers_on_cpu, monkeypatch):
+    right = layers_on_cpu.tileconv.conv3d
+    monkeypatch.setattr("tileconv.conv3d", lambda *args, **kwargs: right(*args, **kwargs) * 1.01)
+    message = exit_of(layers_on_cpu, monkeypatch, "--rounds=1", "--dtype=float32", "--filter=x3d")
+    assert "exceeds its bound in: x3d/dw" in message
+
+
+def test_the_summary_names_missed_targets_and_wrong_rules(script):
+    module = script("gpu_layers")
+    rows = [
+        module.Row("depthwise", "a", 1, tiled=0.5, auto=0.5, handed_over=False, error=0),
+        module.Row("depthwise", "b", 1, tiled=18, auto=18, handed_over=False, error=0),
+        module.Row("dense", "c", 1, tiled=1.5, auto=1, handed_over=True, error=0),
+    ]
+    assert module.summary(rows) == [
+        "depthwise, geometric mean: 3.00× (target 2×)",
+        "dense, geometric mean: 1.50× (target 0.6×)",
+        "weakest under auto, a: 0.50× (target 0.95×)  MISSED",
+        "kept, but ours is slower: a, 0.50×",
+        "handed over, but ours is faster: c, 1.50×",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("failing", "ran"),
+    [("build", ["build"]), ("test", ["build", "test", "sanitize", "bench"])],
+)
+def test_only_a_failed_build_stops_the_later_stages(script, monkeypatch, failing, ran):
+    module, seen = script("gpu"), []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for name in module.STAGES:
+        monkeypatch.setitem(module.STAGES, name, lambda _, n=name: seen.append(n) or n != failing)
+    assert exit_of(module, monkeypatch) == f"Failed: {failing}."
+    assert seen == ran
+
+
+@pytest.mark.parametrize(
+    ("listing", "passes"),
+    [("ld.shared.v4.u32 {%r1", True), ("ld.shared.u8 %rs1, [%r2];", False), (None, False)],
+)
+def test_the_strict_build_refuses_split_accesses(script, monkeypatch, tmp_path, listing, passes):
+    module = script("gpu")
+    monkeypatch.setattr(module, "BUILD", tmp_path)
+    if listing:
+        (tmp_path / "csrc/cuda").mkdir(parents=True)
+        (tmp_path / "csrc/cuda/merge.ptx").write_text(listing)
+    assert module.accesses_stay_wide() == passes
