@@ -9,6 +9,7 @@ import itertools
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*squared histogram")  # scipy, on rounding in its own table.
     met = True
     for count in map(int, options.sizes):
         print(f"{count:,} uniform random weights, with replacement")

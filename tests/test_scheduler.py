@@ -218,7 +218,7 @@ def test_a_bad_factor_names_the_epoch_and_changes_nothing(bad):
     scheduler = MultiplicativeLR(sgd(1.0, 1.0), [0.5, factors.get])
     run(scheduler, 1)
     before = scheduler.state_dict()
-    with pytest.raises((TypeError, ValueError), match=r"lr_lambda\(2\).*epoch"):
+    with pytest.raises((TypeError, ValueError), match=f"epoch 2 .*{bad}"):
         run(scheduler, 1)
     assert scheduler.state_dict() == before
     factors[2] = 0.25

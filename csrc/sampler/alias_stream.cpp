@@ -184,7 +184,8 @@ class AliasEpoch final : public Segment {
       const WideBits product = WideBits{random.bits(first + i * step)} * buckets.size();
       items[i] = static_cast<Index>(product >> 64);
       coins[i] = static_cast<Bits>(product);
-      __builtin_prefetch(&buckets[items[i]]);
+      // Into the outer caches, which can have more misses in flight than the first level.
+      __builtin_prefetch(&buckets[items[i]], 0, 1);
     }
     for (Index i = 0; i < std::ssize(items); ++i) {
       const Bits bucket = buckets[items[i]];

@@ -11,6 +11,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, _warn_get_lr_called_within_step
 
+from tileconv._sampling.arguments import non_negative
+
 Factor = Callable[[int], float] | float
 
 
@@ -60,8 +62,9 @@ class MultiplicativeLR(LRScheduler):
         self._cover_new_groups()
         rates = self._current_lrs()
         if self.last_epoch >= 1 and not self._is_initial:
+            name = f"lr_lambda's factor for epoch {self.last_epoch}"
             rates = [
-                rate * _checked(function(self.last_epoch), f"lr_lambda({self.last_epoch})")
+                rate * non_negative(name, function(self.last_epoch))
                 for rate, function in zip(rates, self.lr_lambdas, strict=True)
             ]
         if self._get_lr_called_within_step:
@@ -149,15 +152,7 @@ class _Constant:
 
 
 def _as_function(factor: Any) -> Callable[[int], float]:
-    return factor if callable(factor) else _Constant(_checked(factor, "lr_lambda"))
-
-
-def _checked(factor: Any, name: str) -> float:
-    if isinstance(factor, str) or not hasattr(factor, "__float__"):
-        raise TypeError(f"{name} must give a number for the epoch, but gives {factor!r}")
-    if not 0 <= float(factor) < math.inf:
-        raise ValueError(f"{name} is {factor}, but an epoch's factor must be finite and at least 0")
-    return float(factor)
+    return factor if callable(factor) else _Constant(non_negative("lr_lambda", factor))
 
 
 def _rounds_to(exact: float, rate: float | torch.Tensor) -> bool:
