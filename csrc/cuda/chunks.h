@@ -14,12 +14,23 @@ TILECONV_DEVICE T* advance(T* data, Offset elements) {
   return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(data) + elements * sizeof(T));
 }
 
-// Each piece of kAccess channels keeps its own registers: packing two would wait for their loads.
+// Each piece of kAccess channels stays as it was loaded: to pack or unpack halves would wait for
+// their load, before the next one has started.
 template <class T, int kAccess = 1>
 struct LooseChunk {
-  Pack<T, kAccess> pieces[kChunkSize<T> / kAccess];
+  static constexpr bool kInPairs = sizeof(T) == 2 && kAccess > 1;
+  using Piece =
+      std::conditional_t<kInPairs, Pack<std::uint32_t, (kAccess + 1) / 2>, Pack<T, kAccess>>;
+  Piece pieces[kChunkSize<T> / kAccess];
 
-  TILECONV_DEVICE T operator[](int i) const { return pieces[i / kAccess].at[i % kAccess]; }
+  TILECONV_DEVICE T operator[](int i) const {
+    const Piece& piece = pieces[i / kAccess];
+    if constexpr (kInPairs) {
+      return {static_cast<std::uint16_t>(piece.at[i % kAccess / 2] >> (i % 2 * 16))};
+    } else {
+      return piece.at[i % kAccess];
+    }
+  }
 
   TILECONV_DEVICE Chunk<T> packed() const {
     Chunk<T> chunk;
@@ -33,11 +44,11 @@ struct LooseChunk {
 // `stride` is 1.
 template <int kAccess = 1, class T>
 TILECONV_DEVICE LooseChunk<T, kAccess> gather_chunk(const T* first, Index stride, int count) {
+  using Piece = typename LooseChunk<T, kAccess>::Piece;
   LooseChunk<T, kAccess> chunk;
   TILECONV_UNROLL
   for (int i = 0; i < kChunkSize<T>; i += kAccess) {
-    chunk.pieces[i / kAccess] =
-        load_global(reinterpret_cast<const Pack<T, kAccess>*>(first), i < count);
+    chunk.pieces[i / kAccess] = load_global(reinterpret_cast<const Piece*>(first), i < count);
     first = advance(first, kAccess > 1 ? kAccess : stride);
   }
   return chunk;
