@@ -34,10 +34,16 @@ enum class Start : std::uint8_t {
   row_bias,     // The element at bias[r * bias_stride].
 };
 
-// Cache lines to request along the way, `rate` of them in each kPrefetchPeriod vector FMAs.
+inline constexpr Index kCacheLine = 64;
+
+struct ByteRun {
+  const char* next;
+  const char* end;
+};
+// Runs to request along the way: `rate` cache lines in each kPrefetchPeriod vector FMAs.
 struct Prefetch {
-  const void* const* next = nullptr;
-  const void* const* end = nullptr;
+  ByteRun* next = nullptr;
+  ByteRun* end = nullptr;
   Index rate = 0;
 };
 inline constexpr Index kPrefetchPeriod = 4096;

@@ -17,9 +17,10 @@ struct Stretch {
   Index count, stride;  // In bytes.
 };
 
+// Calls visit(first, row) for each innermost row of the axes before `end`.
 template <class Visit>
-void walk(const Stretch* outermost, const Stretch* end, const std::byte* first, Visit visit) {
-  if (outermost == end) return visit(first);
+void walk(const Stretch* outermost, const Stretch* end, const char* first, const Visit& visit) {
+  if (end - outermost <= 1) return visit(first, outermost == end ? Stretch{1, 0} : *outermost);
   for (Index i = 0; i < outermost->count; ++i) {
     walk(outermost + 1, end, first + i * outermost->stride, visit);
   }
@@ -43,29 +44,31 @@ void Lookahead::add(const View& view, const Region& region) {
   }
   if (std::ranges::any_of(axes, [](Stretch axis) { return axis.count == 0 || axis.stride < 0; }))
     return;
+  for (Stretch& axis : axes) axis.stride = axis.count > 1 ? axis.stride : 0;
   std::ranges::sort(axes, std::ranges::greater{}, &Stretch::stride);
   // The inner axes that leave no whole line out make one run of bytes.
   Index bytes = size;
   const Stretch* end = axes.data() + axes.size();
-  for (; end != axes.data() && (end[-1].count == 1 || end[-1].stride < bytes + kCacheLine); --end) {
+  for (; end != axes.data() && end[-1].stride < bytes + kCacheLine; --end) {
     bytes += (end[-1].count - 1) * end[-1].stride;
   }
-  lines_.resize(kMostLines);
-  walk(axes.data(), end, first.data, [&](const std::byte* run) { add_lines(run, bytes); });
-}
-
-void Lookahead::add_lines(const std::byte* first, Index bytes) {
-  const auto within = static_cast<Index>(reinterpret_cast<std::uintptr_t>(first) % kCacheLine);
-  const Index lines = std::min((within + bytes + kCacheLine - 1) / kCacheLine, kMostLines - count_);
-  const void** next = lines_.data() + count_;
-  for (Index line = 0; line < lines; ++line) next[line] = first - within + line * kCacheLine;
-  count_ += lines;
+  const Index lines = ceil_div(bytes, kCacheLine);
+  walk(axes.data(), end, reinterpret_cast<const char*>(first.data),
+       [&](const char* run, Stretch row) {
+         for (Index i = 0; i < row.count && lines_ < kMostLines; ++i, run += row.stride) {
+           const auto within =
+               static_cast<Index>(reinterpret_cast<std::uintptr_t>(run) % kCacheLine);
+           const Index taken = std::min(lines, kMostLines - lines_);
+           runs_.push_back({run - within, run + std::min(bytes, taken * kCacheLine)});
+           lines_ += taken + (within != 0 ? 1 : 0);
+         }
+       });
 }
 
 Prefetch* Lookahead::spread_over(Index fmas) {
-  if (count_ == 0) return nullptr;
-  prefetch_ = {lines_.data(), lines_.data() + count_,
-               ceil_div(count_ * kPrefetchPeriod, std::max<Index>(1, fmas))};
+  if (runs_.empty()) return nullptr;
+  prefetch_ = {runs_.data(), runs_.data() + runs_.size(),
+               ceil_div(lines_ * kPrefetchPeriod, std::max<Index>(1, fmas))};
   return &prefetch_;
 }
 

@@ -11,17 +11,18 @@ namespace tileconv::cpu {
 
 class Lookahead {
  public:
-  void clear() { count_ = 0; }
+  void clear() {
+    runs_.clear();
+    lines_ = 0;
+  }
   // Queues the cache lines of a region, unless the whole tensor is small enough to be in cache.
   void add(const View& view, const Region& region);
   // Spreads the queue over products of this many vector FMAs in all.
   Prefetch* spread_over(Index fmas);
 
  private:
-  void add_lines(const std::byte* first, Index bytes);
-
-  std::vector<const void*> lines_;
-  Index count_ = 0;
+  std::vector<ByteRun> runs_;
+  Index lines_ = 0;
   Prefetch prefetch_;
 };
 

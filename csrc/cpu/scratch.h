@@ -6,10 +6,9 @@
 #include <cstdint>
 
 #include "cpu/address.h"
+#include "cpu/kernels.h"
 
 namespace tileconv::cpu {
-
-inline constexpr Index kCacheLine = 64;
 
 // The elements of each buffer.
 using BufferSizes = std::array<Index, 6>;

@@ -50,21 +50,32 @@ WinogradTiles choose_tiles(const Job& job) {
   constexpr Index kSliceChannels = 64;
   const Correlation& correlation = job.correlation;
   const SquareShape shape = *square_shape(correlation);
-  const Index bytes = square_bytes(job, correlation.input.channels) * shape.part_count() +
-                      square_bytes(job, std::min(correlation.output.channels, kSliceChannels));
+  const Index bytes = ceil_div(split_groups(job).largest(), job.blocking().group_unit()) *
+                      (square_bytes(job, correlation.input.channels) * shape.part_count() +
+                       square_bytes(job, std::min(correlation.output.channels, kSliceChannels)));
   Index squares = std::clamp<Index>(kMostPointBytes / bytes, 1, kMostSquares);
   if (weights_fit(job, shape))
     squares = std::min(squares, std::max(kPointBytes / bytes, kLeastSquares));
   return {job, squares, 1};
 }
 
+struct Task {
+  Range outputs;
+  Place place;
+};
+
 struct Tiling {
   explicit Tiling(const Job& job);
   Index tasks() const { return tiles.boxes() * groups.pieces() * outputs.pieces(); }
+  Task task(Index number) const {
+    const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
+    const Range some_groups = groups[take_digit(number, groups.pieces())];
+    return {some_outputs, tiles.place(some_groups, number)};
+  }
   Index slices() const { return ceil_div(correlation.output.channels, slice); }
   // One set of transformed weights for each phase, block of groups and slice.
   Index weight_sets() const {
-    return volume(correlation.phase_counts()) * groups.pieces() * slices();
+    return volume(correlation.phase_counts()) * groups.finest_pieces() * slices();
   }
   BufferSizes shared_sizes() const {
     return {shared_weights ? weight_sets() * kPoints * weight_point_stride : 0};
@@ -75,7 +86,7 @@ struct Tiling {
             output.elements(),
             weights.elements,
             shared_weights ? 0 : kPoints * weight_point_stride,
-            term_stride};
+            bias.elements};
   }
 
   const Job& job;
@@ -85,6 +96,7 @@ struct Tiling {
   Split groups, outputs;
   bool shared_weights;
   PointLayout input, output;
+  TileLayout bias;
   TileLayout weights;  // A chunk and a slice, before their transform.
   // A point's weights are [term][block of the slice][lane], which the product reads in order.
   Index term_stride, weight_point_stride;
@@ -97,12 +109,13 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation), tiles(c
   const Index channels = correlation.input.channels;
   slice = tiles.staged_channels(correlation.output.channels);
   chunk = Split(channels, blocks.channel_unit(), kChunkTerms / tiles.terms_per_channel()).largest();
-  groups = Split(correlation.output.groups, blocks.group_unit(), 1);
+  groups = split_groups(job);
   outputs = Split(correlation.output.channels, slice);
   shared_weights = weights_fit(job, shape) &&
                    tiles.boxes() >= kBoxesToShare * volume(correlation.phase_counts());
   input = tiles.input_points(channels);
   output = tiles.output_points(slice);
+  bias = TileLayout(blocks, groups.largest(), slice, {1, 1, 1, 1}, dtype);
   const Coordinates phases = correlation.phase_counts();
   weights = TileLayout(blocks, 1, slice,
                        {chunk, correlation.weights.size[1],
@@ -165,8 +178,8 @@ struct Shared {
     const Coordinates phases = tiling.correlation.phase_counts();
     const Index phase = place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
     const Index group = place.groups.begin / tiling.job.blocking().group_unit();
-    const Index set =
-        (phase * tiling.groups.pieces() + group) * tiling.slices() + slice.begin / tiling.slice;
+    const Index set = (phase * tiling.groups.finest_pieces() + group) * tiling.slices() +
+                      slice.begin / tiling.slice;
     return weights + set * kPoints * tiling.weight_point_stride;
   }
 };
@@ -183,7 +196,9 @@ void expand_shared_weights(const Shared& shared, int threads) {
     const Range chunk = inputs[take_digit(task, inputs.pieces())];
     const Index first = take_digit(task, tiling.slices()) * tiling.slice;
     const Range slice{first, std::min(tiling.slice, tiling.correlation.output.channels - first)};
-    Place place{tiling.groups[take_digit(task, tiling.groups.pieces())]};
+    const Index unit = tiling.job.blocking().group_unit();
+    const Index group = take_digit(task, tiling.groups.finest_pieces()) * unit;
+    Place place{{group, std::min(unit, tiling.correlation.output.groups - group)}};
     place.sheet[1] = take_digit(task, tiling.correlation.axes[2].phase_count());
     place.sheet[0] = task;
     expand_weights(tiling, place, slice, chunk, scratch[0],
@@ -205,61 +220,70 @@ class Worker {
     }
   }
 
-  void run(Index task) {
+  void run(Index number) {
     if (!shared_.finite) return;
-    const Range outputs = tiling_.outputs[take_digit(task, tiling_.outputs.pieces())];
-    const Range groups = tiling_.groups[take_digit(task, tiling_.groups.pieces())];
-    const Place place = tiles_.place(groups, task);
+    const Task task = tiling_.task(number);
+    const Place& place = task.place;
     const Range channels{0, tiling_.correlation.input.channels};
     tiles_.list_squares(place, tiling_.input, tiling_.output, rows_);
     tiles_.expand_input(place, channels, scratch_[kStaging], tiling_.input, scratch_[kInputPoints]);
-    for_each_slice(outputs, tiling_.slice, [&](Range slice) {
-      if (tiling_.shared_weights) {
-        multiply(shared_.weight_set(place, slice), slice, channels);
-      } else {
-        for_each_slice(channels, tiling_.chunk, [&](Range chunk) {
-          expand_weights(tiling_, place, slice, chunk, scratch_[kWeights], scratch_[kWeightPoints]);
-          multiply(scratch_[kWeightPoints], slice, chunk);
-        });
+    for_each_slice(task.outputs, tiling_.slice, [&](Range slice) {
+      // Meanwhile, fetch where this slice goes and, with the last one, the next task's input.
+      lookahead_.clear();
+      lookahead_.add(tiling_.correlation.output, tiles_.output_region(place, slice));
+      if (slice.end() == task.outputs.end() && number + 1 < tiling_.tasks()) {
+        tiles_.look_ahead_at_input(tiling_.task(number + 1).place, channels, lookahead_);
       }
+      Prefetch* prefetch = lookahead_.spread_over(tiles_.vector_fmas(place, channels.size, slice));
+      for_each_slice(place.groups, tiling_.job.blocking().group_unit(), [&](Range block) {
+        multiply({block, place.sheet, place.box}, block.begin - place.groups.begin, slice,
+                 prefetch);
+      });
       contract(place, slice);
     });
   }
 
  private:
-  void multiply(Address weights, Range slice, Range channels) const {
-    const Blocking& blocks = tiling_.input.tile.blocking;
-    const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(0, channels.begin);
-    for (Index point = 0; point < kPoints; ++point) {
-      kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
-                         .b = (weights + point * tiling_.weight_point_stride).data,
-                         .c = (scratch_[kOutputPoints] + point * tiling_.output.point_stride).data,
-                         .rows = rows_.data(),
-                         .row_count = std::ssize(rows_),
-                         .columns = columns_.data(),
-                         .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                         .steps = shared_.steps.data(),
-                         .step_count = channels.size * tiles_.terms_per_channel(),
-                         .a_has_lanes = blocks.across_groups,
-                         .start = channels.begin == 0 ? Start::zero : Start::previous});
-    }
+  // For one block of groups, which begins at `group` in the tiles.
+  void multiply(const Place& place, Index group, Range slice, Prefetch* prefetch) const {
+    const Blocking blocks = tiling_.job.blocking();
+    const Index channels = tiling_.correlation.input.channels;
+    const bool shared = tiling_.shared_weights;
+    const Address weights = shared ? shared_.weight_set(place, slice) : scratch_[kWeightPoints];
+    const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
+    for_each_slice({0, channels}, shared ? channels : tiling_.chunk, [&](Range chunk) {
+      if (!shared) expand_weights(tiling_, place, slice, chunk, scratch_[kWeights], weights);
+      const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, chunk.begin);
+      for (Index point = 0; point < kPoints; ++point) {
+        kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
+                           .b = (weights + point * tiling_.weight_point_stride).data,
+                           .c = (output + point * tiling_.output.point_stride).data,
+                           .rows = rows_.data(),
+                           .row_count = std::ssize(rows_),
+                           .columns = columns_.data(),
+                           .column_count = ceil_div(slice.size, blocks.channel_unit()),
+                           .steps = shared_.steps.data(),
+                           .step_count = chunk.size * tiles_.terms_per_channel(),
+                           .a_has_lanes = blocks.across_groups,
+                           .start = chunk.begin == 0 ? Start::zero : Start::previous,
+                           .prefetch = prefetch});
+      }
+    });
   }
 
   void contract(const Place& place, Range slice) const {
     const Correlation& correlation = tiling_.correlation;
-    if (correlation.bias.data) {
-      const TileLayout layout(tiling_.job.blocking(), 1, slice.size, {1, 1, 1, 1}, kernels_.dtype);
-      load_tile(kernels_, correlation.bias, box_region(place.groups, slice),
-                {layout, scratch_[kBias]});
-    }
+    const Tile bias{tiling_.bias, scratch_[kBias]};
+    if (correlation.bias.data)
+      load_tile(kernels_, correlation.bias, box_region(place.groups, slice), bias);
     const Tile tile = tiles_.output_tile(place, slice.size, scratch_[kStaging]);
-    tiles_.for_each_output_row(
-        place, slice.size, tile, tiling_.output, scratch_[kOutputPoints], [&](Transform row) {
-          row.start = correlation.bias.data ? Start::column_bias : Start::zero;
-          row.bias = scratch_[kBias].data;
-          if (!kernels_.output_transforms[tiles_.shape().side].contract(row))
-            shared_.finite = false;
-        });
+    const auto contract_row = [&](Transform row, Index group) {
+      row.start = correlation.bias.data ? Start::column_bias : Start::zero;
+      row.bias = bias.at(group, 0).data;
+      if (!kernels_.output_transforms[tiles_.shape().side].contract(row)) shared_.finite = false;
+    };
+    tiles_.for_each_output_row(place, slice.size, tile, tiling_.output, scratch_[kOutputPoints],
+                               contract_row);
     store_tile(kernels_, correlation.output, tiles_.output_region(place, slice), tile);
   }
 
@@ -268,6 +292,7 @@ class Worker {
   const WinogradTiles& tiles_;
   const Kernels& kernels_;
   const Scratch scratch_;
+  Lookahead lookahead_;
   std::vector<Line> rows_, columns_;
 };
 

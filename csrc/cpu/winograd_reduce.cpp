@@ -25,10 +25,11 @@ Reduction split_reduction(const Job& job) {
   const Blocking blocks = job.blocking();
   Reduction reduction{.taps = {job.correlation.axes[0].taps, shape.taps * shape.parts[0],
                                shape.taps * shape.parts[1]},
-                      .groups = Split(job.correlation.output.groups, blocks.group_unit(), 1),
+                      .groups = split_groups(job),
                       .shortest_chunk = kShortestChunk};
   const Index squares = std::min(kMostSquares, volume(shape.extents));
-  const Index channel_bytes = kPoints * squares * shape.part_count() * blocks.group_unit() *
+  const Index channel_bytes = kPoints * squares * shape.part_count() *
+                              round_up(reduction.groups.largest(), blocks.group_unit()) *
                               job.element_bytes() * (reduction.taps[0] > 1 ? 2 : 1);
   const Index unit = blocks.across_groups ? job.kernels.tile_columns : blocks.lanes;
   split_weights(job, unit, kMostOutputs, unit, kInputPointBytes / channel_bytes, reduction);
@@ -84,34 +85,55 @@ class Reducer final : public BoxReducer {
     for_each_slice(piece.outputs, tiling_.output_slice, [&](Range outputs) {
       expand_output(place, outputs, piece);
       const Index blocks = ceil_div(outputs.size, tiling_.job.blocking().channel_unit());
-      for_each_slice({0, piece.inputs.size}, tiling_.input_slice, [&](Range inputs) {
-        multiply(inputs, blocks);
-        const Tile sums =
-            piece.weights.from(0, outputs.begin - piece.outputs.begin, {inputs.begin});
-        finite &= contract(sums, inputs.size, blocks, start);
-      });
+      Prefetch* prefetch = look_ahead(box, piece, outputs);
+      for (Index group = 0; group < piece.groups.size;
+           group += tiling_.job.blocking().group_unit()) {
+        for_each_slice({0, piece.inputs.size}, tiling_.input_slice, [&](Range inputs) {
+          multiply(group, inputs, blocks, prefetch);
+          const Tile sums =
+              piece.weights.from(group, outputs.begin - piece.outputs.begin, {inputs.begin});
+          finite &= contract(sums, inputs.size, blocks, start);
+        });
+      }
     });
     return finite;
   }
 
  private:
+  // Queues what the next slice of outputs stages.
+  Prefetch* look_ahead(Index box, const WeightPiece& piece, Range outputs) {
+    const bool last = outputs.end() == piece.outputs.end();
+    const Place next =
+        tiles_.place(piece.groups, std::min(box + (last ? 1 : 0), tiles_.boxes() - 1));
+    const Range next_outputs =
+        next_slice(outputs, tiling_.output_slice, piece.outputs, piece.outputs);
+    lookahead_.clear();
+    if (last) tiles_.look_ahead_at_input(next, piece.inputs, lookahead_);
+    lookahead_.add(tiling_.job.correlation.output, tiles_.output_region(next, next_outputs));
+    return lookahead_.spread_over(tiles_.vector_fmas(next, piece.inputs.size, outputs));
+  }
+
   void expand_output(const Place& place, Range outputs, const WeightPiece& piece) const {
     const Index side = tiles_.shape().side;
     const Tile tile = tiles_.output_tile(place, outputs.size, scratch_[kStaging]);
     load_tile(kernels_, tiling_.job.correlation.output, tiles_.output_region(place, outputs), tile);
     if (piece.bias.data) {
-      add_to_bias(kernels_, tile, volume(place.box.size) * side * side, 1, outputs.size,
-                  piece.bias.from(0, outputs.begin - piece.outputs.begin));
+      add_to_bias(kernels_, tile, volume(place.box.size) * side * side, place.groups.size,
+                  outputs.size, piece.bias.from(0, outputs.begin - piece.outputs.begin));
     }
     tiles_.for_each_output_row(place, outputs.size, tile, tiling_.output, scratch_[kOutputPoints],
-                               kernels_.output_transforms[side].expand);
+                               [&](const Transform& row, Index /*group*/) {
+                                 kernels_.output_transforms[side].expand(row);
+                               });
   }
 
-  void multiply(Range inputs, Index blocks) const {
+  void multiply(Index group, Range inputs, Index blocks, Prefetch* prefetch) const {
+    const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, 0);
+    const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
     const Index terms = tiles_.terms_per_channel();
     for (Index point = 0; point < kPoints; ++point) {
-      kernels_.multiply({.a = (scratch_[kInputPoints] + point * tiling_.input.point_stride).data,
-                         .b = (scratch_[kOutputPoints] + point * tiling_.output.point_stride).data,
+      kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
+                         .b = (output + point * tiling_.output.point_stride).data,
                          .c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data,
                          .rows = rows_.data() + inputs.begin * terms,
                          .row_count = inputs.size * terms,
@@ -119,7 +141,8 @@ class Reducer final : public BoxReducer {
                          .column_count = blocks,
                          .steps = steps_.data(),
                          .step_count = std::ssize(steps_),
-                         .a_has_lanes = tiling_.job.blocking().across_groups});
+                         .a_has_lanes = tiling_.job.blocking().across_groups,
+                         .prefetch = prefetch});
     }
   }
 
@@ -152,6 +175,7 @@ class Reducer final : public BoxReducer {
   const WinogradTiles& tiles_;
   const Kernels& kernels_;
   const Scratch& scratch_;
+  Lookahead lookahead_;
   std::vector<Line> rows_, columns_;
   std::vector<Step> steps_;
 };

@@ -52,11 +52,20 @@ std::optional<SquareShape> square_shape(const Correlation& correlation) {
   return shape;
 }
 
+Split split_groups(const Job& job) {
+  const View& input = job.correlation.input;
+  const View& output = job.correlation.output;
+  const bool interleaved = input.channels_last() || output.channels_last();
+  const Index channels = round_up(std::max(input.channels, output.channels), job.kernels.lanes);
+  const Index most = interleaved && job.lanes == Lanes::channels ? kStagedChannels / channels : 1;
+  return {output.groups, job.blocking().group_unit(), most};
+}
+
 PointLayout::PointLayout(const TileLayout& tile, Index parts, DType dtype)
     : tile(tile), point_stride(staggered(parts * tile.elements, dtype)) {}
 
 WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
-    : job_(job), shape_(*square_shape(job.correlation)) {
+    : job_(job), shape_(*square_shape(job.correlation)), groups_(split_groups(job).largest()) {
   const PhasedAxis& depth = job.correlation.axes[0];
   const auto side = static_cast<double>(shape_.side);
   grid_ = Grid({.extents = shape_.extents,
@@ -110,24 +119,25 @@ Coordinates WinogradTiles::staged_size(Coordinates squares) const {
   return squares;
 }
 
+TileLayout WinogradTiles::layout_of(Index channels, const Coordinates& size) const {
+  return {job_.blocking(), groups_, channels, size, job_.kernels.dtype};
+}
+
 Index WinogradTiles::staged_elements() const {
   const Correlation& correlation = job_.correlation;
   const Index channels = std::max(staged_channels(correlation.input.channels),
                                   staged_channels(correlation.output.channels));
-  return TileLayout(job_.blocking(), 1, channels, staged_size(largest_), job_.kernels.dtype)
-      .elements;
+  return layout_of(channels, staged_size(largest_)).elements;
 }
 
 PointLayout WinogradTiles::input_points(Index channels) const {
   Coordinates size = largest_;
   size[1] = depth_.size();
-  return {TileLayout(job_.blocking(), 1, channels, size, job_.kernels.dtype), shape_.part_count(),
-          job_.kernels.dtype};
+  return {layout_of(channels, size), shape_.part_count(), job_.kernels.dtype};
 }
 
 PointLayout WinogradTiles::output_points(Index channels) const {
-  return {TileLayout(job_.blocking(), 1, channels, largest_, job_.kernels.dtype), 1,
-          job_.kernels.dtype};
+  return {layout_of(channels, largest_), 1, job_.kernels.dtype};
 }
 
 std::vector<Index> WinogradTiles::list_terms(const PointLayout& input, Index channels) const {
@@ -160,13 +170,22 @@ Region WinogradTiles::input_region(const Place& place) const {
   return region;
 }
 
+void WinogradTiles::look_ahead_at_input(const Place& place, Range channels,
+                                        Lookahead& lookahead) const {
+  Region region = input_region(place);
+  region.channels = channels;
+  depth_.for_each_run({place.box.origin[1], place.box.size[1]}, [&](const Run& run) {
+    region.runs[1] = run;
+    lookahead.add(job_.correlation.input, region);
+  });
+}
+
 void WinogradTiles::expand_input(const Place& place, Range channels, Address staging,
                                  const PointLayout& layout, Address points) const {
   const Correlation& correlation = job_.correlation;
   const Box& box = place.box;
   const Index together = staged_channels(correlation.input.channels);
-  const Tile tile{
-      TileLayout(job_.blocking(), 1, together, staged_size(box.size), job_.kernels.dtype), staging};
+  const Tile tile{layout_of(together, staged_size(box.size)), staging};
   Region region = input_region(place);
   const Range depths{box.origin[1], box.size[1]};
   for_each_slice(channels, together, [&](Range some) {
@@ -177,10 +196,11 @@ void WinogradTiles::expand_input(const Place& place, Range channels, Address sta
       load_tile(job_.kernels, correlation.input, region, tile);
       for (Index part = 0; part < shape_.part_count(); ++part) {
         const Coordinates corner{0, run.at, part / shape_.parts[1], part % shape_.parts[1]};
-        for_each_row({box.size[0], run.count, box.size[2], box.size[3]}, some.size,
-                     tile.from(0, 0, corner), shape_.parts, layout,
-                     first + part * layout.tile.elements + run.at * layout.tile.stride[1],
-                     job_.kernels.expand_input);
+        for_each_row(
+            {box.size[0], run.count, box.size[2], box.size[3]}, place.groups.size, some.size,
+            tile.from(0, 0, corner), shape_.parts, layout,
+            first + part * layout.tile.elements + run.at * layout.tile.stride[1],
+            [this](const Transform& row, Index /*group*/) { job_.kernels.expand_input(row); });
       }
     });
   });
@@ -188,7 +208,7 @@ void WinogradTiles::expand_input(const Place& place, Range channels, Address sta
 
 Tile WinogradTiles::output_tile(const Place& place, Index channels, Address staging) const {
   const Coordinates size = scaled(place.box.size, {1, 1, shape_.side, shape_.side});
-  return {TileLayout(job_.blocking(), 1, channels, size, job_.kernels.dtype), staging};
+  return {layout_of(channels, size), staging};
 }
 
 Region WinogradTiles::output_region(const Place& place, Range channels) const {

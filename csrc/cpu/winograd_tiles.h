@@ -12,6 +12,7 @@
 #include "cpu/grid.h"
 #include "cpu/halo.h"
 #include "cpu/job.h"
+#include "cpu/lookahead.h"
 
 namespace tileconv::cpu {
 
@@ -27,6 +28,9 @@ struct SquareShape {
 // Nothing if the correlation doesn't have that form.
 std::optional<SquareShape> square_shape(const Correlation& correlation);
 
+// The groups of a place: one block, or as many narrow ones as fill a staged tile's channels.
+Split split_groups(const Job& job);
+
 // Transformed tiles: one for each point and part, whose positions are squares.
 struct PointLayout {
   PointLayout() = default;
@@ -37,7 +41,7 @@ struct PointLayout {
   Index point_stride = 0;
 };
 
-// A box of squares in one sheet, for one group or one block of them.
+// A box of squares in one sheet, for a few groups.
 struct Place {
   Range groups;
   std::array<Index, 2> sheet{};
@@ -75,26 +79,34 @@ class WinogradTiles {
     list_positions(place.box.size, scaled(input.tile.stride, {1, depth_.advance(), 1, 1}),
                    output.tile.stride, 1, offsets);
   }
+  Index vector_fmas(const Place& place, Index inputs, Range outputs) const {
+    return kPoints * volume(place.box.size) * inputs * terms_per_channel() *
+           job_.lanes_for(place.groups, outputs) / job_.kernels.lanes;
+  }
+
+  void look_ahead_at_input(const Place& place, Range channels, Lookahead& lookahead) const;
   void expand_input(const Place& place, Range channels, Address staging, const PointLayout& layout,
                     Address points) const;
 
   // The outputs of a place, as a tile in `staging`, and the region of the tensor that they are.
   Tile output_tile(const Place& place, Index channels, Address staging) const;
   Region output_region(const Place& place, Range channels) const;
-  // Calls transform(t) for batches that cover the squares of a tile of outputs.
+  // Calls transform(batch, group) for batches that cover the squares of a tile of outputs.
   template <class Visit>
   void for_each_output_row(const Place& place, Index channels, const Tile& tile,
                            const PointLayout& layout, Address points, Visit transform) const {
-    for_each_row(place.box.size, channels, tile, {1, 1}, layout, points, transform);
+    for_each_row(place.box.size, place.groups.size, channels, tile, {1, 1}, layout, points,
+                 transform);
   }
 
  private:
   // All but the channels and the depth, which are staged in pieces.
   Region input_region(const Place& place) const;
   Coordinates staged_size(Coordinates squares) const;
+  TileLayout layout_of(Index channels, const Coordinates& size) const;
 
   template <class Visit>
-  void for_each_row(const Coordinates& squares, Index channels, const Tile& tile,
+  void for_each_row(const Coordinates& squares, Index groups, Index channels, const Tile& tile,
                     const std::array<Index, 2>& spacing, const PointLayout& layout, Address points,
                     Visit transform) const {
     const Coordinates& stride = tile.layout.stride;
@@ -108,14 +120,18 @@ class WinogradTiles {
                   .points = {nullptr, layout.tile.stride[kWidth], layout.tile.channel_stride},
                   .point_stride = layout.point_stride};
     for_each_position({squares[0], squares[1], squares[2], 1}, [&](const Coordinates& first) {
-      row.squares.data = (tile.data + dot(first, square_stride)).data;
-      row.points.data = (points + dot(first, layout.tile.stride)).data;
-      transform(row);
+      for (Index group = 0; group < groups; group += tile.layout.blocking.group_unit()) {
+        row.squares.data = (tile.at(group, 0) + dot(first, square_stride)).data;
+        row.points.data =
+            (points + layout.tile.offset(group, 0) + dot(first, layout.tile.stride)).data;
+        transform(row, group);
+      }
     });
   }
 
   const Job& job_;
   SquareShape shape_;
+  Index groups_;
   Grid grid_;
   Coordinates largest_;  // Before the boxes are shared out.
   AxisHalo depth_;

@@ -46,11 +46,18 @@ inline constexpr Index kStepsBetweenPrefetches = 16;
 TILECONV_INLINE Index prefetch_ahead(Prefetch* prefetch, Index steps, Index fmas_in_step) {
   if (prefetch == nullptr || prefetch->next == prefetch->end) return steps;
   steps = smaller(steps, kStepsBetweenPrefetches);
-  const Index due = prefetch->rate * steps * fmas_in_step / kPrefetchPeriod + 1;
-  const void* const* line = prefetch->next;
-  prefetch->next += smaller(due, prefetch->end - line);
-#pragma GCC unroll 1
-  for (; line != prefetch->next; ++line) __builtin_prefetch(*line, 0, 2);
+  Index due = prefetch->rate * steps * fmas_in_step / kPrefetchPeriod + 1;
+  ByteRun* run = prefetch->next;
+  const char* line = run->next;
+  for (; due > 0; --due) {
+    __builtin_prefetch(line, 0, 2);
+    line += kCacheLine;
+    if (line < run->end) continue;
+    prefetch->next = ++run;
+    if (run == prefetch->end) return steps;
+    line = run->next;
+  }
+  run->next = line;
   return steps;
 }
 
