@@ -39,9 +39,8 @@ endif()
 if(TILECONV_TORCH)
   add_subdirectory(csrc/aten)
   add_subdirectory(csrc/bindings)
-else()
-  add_subdirectory(tests/cpp)
 endif()
-if(EXISTS ${PROJECT_SOURCE_DIR}/tests/cuda)  # An sdist has no tests.
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/cpp)  # An sdist has no tests.
+  add_subdirectory(tests/cpp EXCLUDE_FROM_ALL)
   add_subdirectory(tests/cuda EXCLUDE_FROM_ALL)
 endif()

@@ -3,11 +3,17 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BUILD := build/inplace
 DEV := .venv/requirements-dev.installed
+CASES ?= 5000
+# The C++ tests ask for more threads than there are cores, and those should not spin.
+RUN_CPP := OMP_WAIT_POLICY=passive
+WITHOUT_TORCH := $(VENV)/bin/cmake -S . -G Ninja -DTILECONV_TORCH=OFF
 
 export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: demo bench build test test-python test-cuda check-cuda test-install test-pretrained lint wheel clean
+.PHONY: demo bench build lint wheel clean
+.PHONY: test test-python test-cpp test-cuda test-sanitized test-neon test-old-cpus
+.PHONY: check-cuda test-install test-pretrained
 
 demo: build
 	$(VENV)/bin/python examples/train.py $(ARGS)
@@ -19,10 +25,38 @@ build: $(BUILD)/build.ninja | .venv/requirements.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 
 # All that is quick.
-test: test-python test-cuda
+test: test-python test-cpp test-cuda
 
 test-python: $(DEV) build
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+# The CPU kernels against a plain loop, on CASES seeded cases, and the samplers' streams.
+test-cpp: $(BUILD)/build.ninja
+	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential sampler_streams
+	$(RUN_CPP) $(BUILD)/tests/cpp/cpu_differential $(CASES)
+	$(BUILD)/tests/cpp/sampler_streams
+
+# The same under ASan and UBSan. A host without AVX-512 gets portable vectors of that width.
+test-sanitized: | .venv/requirements.installed
+	$(WITHOUT_TORCH) -B build/sanitized -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  -DTILECONV_PORTABLE512=$$(grep -qs avx512vl /proc/cpuinfo && echo OFF || echo ON)
+	$(VENV)/bin/cmake --build build/sanitized --target cpu_differential sampler_streams
+	$(RUN_CPP) build/sanitized/tests/cpp/cpu_differential 2000 1000000
+	build/sanitized/tests/cpp/sampler_streams
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-neon: | .venv/requirements.installed
+	$(WITHOUT_TORCH) -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(VENV)/bin/cmake --build build/neon --target cpu_differential
+	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/cpu_differential 500 2000000
+
+# qemu plays a CPU without AVX and one without AVX-512, and stops at an instruction that they lack.
+test-old-cpus: $(BUILD)/build.ninja
+	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential
+	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/cpu_differential 150 3000000
+	$(RUN_CPP) qemu-x86_64 -cpu max,-avx512f $(BUILD)/tests/cpp/cpu_differential 150 4000000
 
 # The CUDA kernels in a host emulator: it takes neither nvcc nor a GPU.
 test-cuda: $(BUILD)/build.ninja

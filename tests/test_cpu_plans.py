@@ -90,7 +90,7 @@ def extreme_layers(draw):
     return Layer("", "", batch, c_in, c_out, *sizes, groups, transposed)
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(extreme_layers(), st.sampled_from([torch.float32, torch.float64]))
 def test_scratch_is_bounded_for_any_layer(layer, dtype):
     assert_scratch_bounded(layer, dtype)

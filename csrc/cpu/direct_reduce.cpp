@@ -25,7 +25,6 @@ constexpr Index kSliceChannels = 160;
 constexpr Index kMostOutputs = 256;
 // With lanes across positions, a slice's vectors of sums stay in L2.
 constexpr Index kMostSumVectors = 2048;
-constexpr Index kShortestChunk = 512;
 
 enum Buffer : std::uint8_t { kInput, kOutput, kLaneSums };
 
@@ -78,7 +77,6 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
   const double output_bytes = bytes(std::min(outputs, kSliceChannels), blocks.channel_unit());
   const double least_bytes = static_cast<double>(kTileBytes) /
                              static_cast<double>(kMostSteps * (by_position() ? vector : 1));
-  reduction.shortest_chunk = kShortestChunk;
   grid =
       Grid({.extents = correlation.extents(),
             .staged =

@@ -91,10 +91,16 @@ void Grid::share_out(Index threads, Index tasks, Split& groups, Split& outputs) 
   while (!keeps_busy(tasks * count() * groups.pieces() * outputs.pieces(), threads)) {
     auto* axis = std::ranges::find_if(splits_, &Split::divisible);
     const Index positions = axis == splits_.end() ? 1 : volume(largest());
-    // Groups share nothing. Otherwise, a cut of either side stages the other side once more.
+    // Groups share nothing. Otherwise, a cut of either side stages the other side once more. So
+    // the longer side is cut, unless one more of several boxes is all it takes.
+    const auto one_more_will_do = [&] {
+      const Index boxes = count() / axis->pieces() * (axis->pieces() + 1);
+      return positions > 1 && count() > 1 &&
+             keeps_busy(tasks * boxes * groups.pieces() * outputs.pieces(), threads);
+    };
     if (groups.divisible()) {
       groups.add_piece();
-    } else if (outputs.divisible() && positions <= outputs.largest()) {
+    } else if (outputs.divisible() && positions <= outputs.largest() && !one_more_will_do()) {
       outputs.add_piece();
     } else if (positions > 1) {
       axis->add_piece();

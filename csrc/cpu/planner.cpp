@@ -4,8 +4,10 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <tuple>
 
 #include "cpu/cost.h"
+#include "cpu/scratch.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -14,6 +16,18 @@ bool can_run(Family family, Lanes lanes, bool winograd_allowed) {
   if (family == Family::direct) return lanes != Lanes::groups;
   if (family == Family::depthwise) return lanes == Lanes::groups;
   return lanes != Lanes::positions && winograd_allowed;
+}
+
+// The smallest tile has every tap for a block of channels. With a huge kernel and few channels, its
+// spare lanes would take many times the weights.
+bool wastes_scratch(const Job& job, Lanes lanes) {
+  const Correlation& correlation = job.correlation;
+  const View& weights = correlation.weights;
+  const Index vector = job.kernels.lanes;
+  const Index channels = input_blocking(lanes, vector, correlation.input).channel_unit();
+  const Index block = blocking_for(lanes, vector).lanes * channels;
+  return block > weights.groups * weights.channels * weights.size[0] &&
+         block * correlation.taps() * job.element_bytes() > kThreadBytes / 4;
 }
 
 template <class Visit>
@@ -37,12 +51,13 @@ std::string_view words_for(Lanes lanes) {
 Choice choose(const Job& job, Pass pass, const Options& options, bool winograd_allowed,
               bool exact) {
   Choice best;
-  std::pair<int, double> lowest{std::numeric_limits<int>::max(), 0};
+  using Rank = std::tuple<bool, bool, bool, double>;
+  Rank lowest{true, true, true, std::numeric_limits<double>::infinity()};
   for_each_candidate(job, pass, winograd_allowed && !exact, [&](const Choice& choice) {
     if (exact && pass == Pass::weight_gradient && choice.lanes == Lanes::positions) return;
-    const int wishes_denied = 2 * int{options.family.value_or(choice.family) != choice.family} +
-                              int{options.lanes.value_or(choice.lanes) != choice.lanes};
-    const std::pair rank{wishes_denied, choice.cycles};
+    const Rank rank{options.family.value_or(choice.family) != choice.family,
+                    options.lanes.value_or(choice.lanes) != choice.lanes,
+                    wastes_scratch(job, choice.lanes), choice.cycles};
     if (rank >= lowest) return;
     lowest = rank;
     best = choice;

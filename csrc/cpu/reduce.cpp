@@ -10,13 +10,24 @@
 namespace tileconv::cpu {
 namespace {
 
+// The sums of one task.
 constexpr Index kPieceBytes = 5 << 19;
 // Up to here, partial sums cost less than the restaging that finer pieces would need.
 constexpr Index kCheapPartialBytes = 2 << 20;
+// Their limit: these bytes, or so many times the weights.
 constexpr Index kMostPartialBytes = 6 << 20;
+constexpr Index kMostPartialWeights = 4;
+// In positions. A shorter chunk isn't worth its partial sums.
+constexpr Index kShortestChunk = 512;
 // Rounding errors grow with the length of a chunk.
 constexpr Index kLongestChunk = 1 << 18;
 constexpr int kSumsBuffer = std::tuple_size_v<BufferSizes> - 1;
+
+// Chunks come in powers of two, which divide evenly among most numbers of threads.
+Index power_below(Index n) {
+  return static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(std::max<Index>(1, n))));
+}
+Index power_above(Index n) { return power_below(2 * n - 1); }
 
 // A tile of weights, followed by one of biases.
 struct Sums {
@@ -53,19 +64,18 @@ Schedule::Schedule(const Job& job, const Reduction& given)
            job.correlation.input.channels) {
   const Index positions = volume(job.correlation.extents());
   const Index bytes = sums.elements * job.element_bytes();
+  const View& weights = job.correlation.weights;
+  const Index weight_bytes =
+      weights.groups * weights.channels * volume(weights.size) * job.element_bytes();
+  const Index for_groups_alone =
+      ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces());
   const Index cheap =
-      std::min(kCheapPartialBytes / bytes,
-               ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces()));
-  const Index wanted = std::max(cheap, wanted_chunks(job, reduction));
-  const Index accurate = std::min(positions / kLongestChunk, kMostPartialBytes / bytes);
-  const Index most = std::min({reduction.boxes, positions / reduction.shortest_chunk,
-                               std::max<Index>(4, kMostPartialBytes / bytes)});
-  // A power of two divides evenly among most numbers of threads.
-  const auto power_below = [](Index n) {
-    return static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(std::max<Index>(1, n))));
-  };
-  chunks = std::max(wanted, accurate);
-  chunks = power_below(std::min(most, chunks == cheap ? chunks : 2 * chunks - 1));
+      std::min(power_below(kCheapPartialBytes / bytes), power_above(for_groups_alone));
+  const Index accurate = power_below(positions / kLongestChunk);
+  const Index most =
+      std::min({reduction.boxes, positions / kShortestChunk,
+                std::max(kMostPartialBytes, kMostPartialWeights * weight_bytes) / bytes});
+  chunks = std::min(std::max({cheap, accurate, wanted_chunks(job, reduction)}), power_below(most));
   if (chunks == 1) {
     sums = Sums(job, reduction.taps, reduction.groups.largest(), reduction.outputs.largest(),
                 reduction.inputs.largest());
@@ -189,8 +199,12 @@ Index wanted_chunks(const Job& job, const Reduction& reduction) {
   const Index pieces = reduction.groups.finest_pieces() *
                        ceil_div(reduction.outputs.finest_pieces(), 2) *
                        ceil_div(reduction.inputs.finest_pieces(), 2);
-  return std::min(ceil_div(wanted_tasks(job.cycles), pieces),
-                  volume(job.correlation.extents()) / reduction.shortest_chunk);
+  return std::min(power_above(ceil_div(wanted_tasks(job.cycles), pieces)),
+                  power_below(volume(job.correlation.extents()) / kShortestChunk));
+}
+
+Index reducer_bytes(const Job& job, const Reduction& reduction) {
+  return scratch_bytes(Schedule(job, reduction).reduction.buffers, job.kernels.dtype);
 }
 
 Plan describe_reduction(const Job& job, const Reduction& reduction) {
@@ -200,7 +214,7 @@ Plan describe_reduction(const Job& job, const Reduction& reduction) {
                std::to_string(reduction.outputs.largest()) + " out, summed in " +
                (schedule.chunks == 1 ? "one chunk" : std::to_string(schedule.chunks) + " chunks"),
       .tasks = schedule.chunks * schedule.finest_pieces(),
-      .thread_bytes = scratch_bytes(schedule.reduction.buffers, job.kernels.dtype),
+      .thread_bytes = reducer_bytes(job, reduction),
       .shared_bytes = scratch_bytes(schedule.shared_sizes(), job.kernels.dtype)};
 }
 

@@ -33,8 +33,7 @@ struct Reduction {
   Index boxes = 1;
   Extents taps{};  // In a tile of weights: at least the kernel's.
   Split groups, outputs, inputs;
-  Index shortest_chunk = 1;  // In positions: a shorter one isn't worth its partial sums.
-  BufferSizes buffers{};     // A reducer's. The last one is left for the sums.
+  BufferSizes buffers{};  // A reducer's. The last one is left for the sums.
 };
 
 // Pieces of at most this many channels, and fewer where their sums wouldn't fit a thread's scratch.
@@ -44,6 +43,7 @@ void split_weights(const Job& job, Index output_unit, Index most_outputs, Index 
 // What it takes, beside those pieces, to offer the tasks that are wanted.
 Index wanted_chunks(const Job& job, const Reduction& reduction);
 
+Index reducer_bytes(const Job& job, const Reduction& reduction);
 Plan describe_reduction(const Job& job, const Reduction& reduction);
 
 using MakeReducer = std::function<std::unique_ptr<BoxReducer>(const Scratch&)>;

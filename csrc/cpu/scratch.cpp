@@ -19,7 +19,6 @@ namespace tileconv::cpu {
 namespace {
 
 constexpr Index kHugePage = Index{2} << 20;
-constexpr Index kKeptBytes = Index{8} << 20;
 
 struct Block {
   std::unique_ptr<std::byte, decltype(&std::free)> memory{nullptr, std::free};
@@ -71,7 +70,7 @@ Scratch::Scratch(Kind kind, const BufferSizes& sizes, DType dtype) : kind_(kind)
 
 Scratch::~Scratch() {
   Block& block = block_of(kind_);
-  if (block.bytes > kKeptBytes) block = Block{};
+  if (block.bytes > kThreadBytes) block = Block{};
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {

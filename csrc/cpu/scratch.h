@@ -10,6 +10,9 @@
 
 namespace tileconv::cpu {
 
+// What a thread may use, beside a small multiple of the weights, and what it keeps between calls.
+inline constexpr Index kThreadBytes = 8 << 20;
+
 // The elements of each buffer.
 using BufferSizes = std::array<Index, 6>;
 

@@ -20,7 +20,6 @@ constexpr Index kPointBytes = 512 << 10;
 constexpr Index kLeastSquares = 32;
 // Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
 constexpr Index kMostSquares = 96;
-constexpr Index kMostPointBytes = 5 << 20;
 constexpr Index kChunkTerms = 64;
 
 enum Buffer : std::uint8_t {
@@ -46,17 +45,15 @@ bool weights_fit(const Job& job, const SquareShape& shape) {
          kSharedBytes;
 }
 
-WinogradTiles choose_tiles(const Job& job) {
+Index most_squares(const Job& job) {
   constexpr Index kSliceChannels = 64;
   const Correlation& correlation = job.correlation;
   const SquareShape shape = *square_shape(correlation);
-  const Index bytes = ceil_div(split_groups(job).largest(), job.blocking().group_unit()) *
-                      (square_bytes(job, correlation.input.channels) * shape.part_count() +
-                       square_bytes(job, std::min(correlation.output.channels, kSliceChannels)));
-  Index squares = std::clamp<Index>(kMostPointBytes / bytes, 1, kMostSquares);
-  if (weights_fit(job, shape))
-    squares = std::min(squares, std::max(kPointBytes / bytes, kLeastSquares));
-  return {job, squares, 1};
+  if (!weights_fit(job, shape)) return kMostSquares;
+  const Index groups = ceil_div(split_groups(job).largest(), job.blocking().group_unit());
+  const Index bytes = square_bytes(job, correlation.input.channels) * shape.part_count() +
+                      square_bytes(job, std::min(correlation.output.channels, kSliceChannels));
+  return std::clamp(kPointBytes / (groups * bytes), kLeastSquares, kMostSquares);
 }
 
 struct Task {
@@ -65,7 +62,8 @@ struct Task {
 };
 
 struct Tiling {
-  explicit Tiling(const Job& job);
+  Tiling(const Job& job, Index squares);
+  Index thread_bytes() const { return scratch_bytes(thread_sizes(), job.kernels.dtype); }
   Index tasks() const { return tiles.boxes() * groups.pieces() * outputs.pieces(); }
   Task task(Index number) const {
     const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
@@ -102,7 +100,8 @@ struct Tiling {
   Index term_stride, weight_point_stride;
 };
 
-Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation), tiles(choose_tiles(job)) {
+Tiling::Tiling(const Job& job, Index squares)
+    : job(job), correlation(job.correlation), tiles(job, squares, 1) {
   const Blocking blocks = job.blocking();
   const DType dtype = job.kernels.dtype;
   const SquareShape& shape = tiles.shape();
@@ -297,10 +296,10 @@ class Worker {
 };
 
 Plan describe(const Job& job) {
-  Tiling tiling(job);
+  auto tiling = fitted_tiling<Tiling>(job, most_squares(job));
   Plan plan{
       .tiles = tiling.tiles.describe() + ", " + std::to_string(tiling.slice) + " channels out",
-      .thread_bytes = scratch_bytes(tiling.thread_sizes(), job.kernels.dtype),
+      .thread_bytes = tiling.thread_bytes(),
       .shared_bytes = scratch_bytes(tiling.shared_sizes(), job.kernels.dtype)};
   tiling.tiles.share_out(wanted_tasks(job.cycles), tiling.groups, tiling.outputs);
   plan.tasks = tiling.tasks();
@@ -308,7 +307,7 @@ Plan describe(const Job& job) {
 }
 
 bool run(const Job& job, int threads) {
-  Shared shared{Tiling(job)};
+  Shared shared{fitted_tiling<Tiling>(job, most_squares(job))};
   Tiling& tiling = shared.tiling;
   const Index channels = tiling.shared_weights ? job.correlation.input.channels : tiling.chunk;
   for (const Index term : tiling.tiles.list_terms(tiling.input, channels)) {

@@ -16,7 +16,6 @@ constexpr Index kInputPointBytes = 5 << 19;
 constexpr Index kMostOutputs = 1024;
 // The rows of a product, whose results stay in L2.
 constexpr Index kSliceTerms = 72;
-constexpr Index kShortestChunk = 2048;
 
 enum Buffer : std::uint8_t { kStaging, kInputPoints, kOutputPoints, kWeightPoints };
 
@@ -25,8 +24,7 @@ Reduction split_reduction(const Job& job) {
   const Blocking blocks = job.blocking();
   Reduction reduction{.taps = {job.correlation.axes[0].taps, shape.taps * shape.parts[0],
                                shape.taps * shape.parts[1]},
-                      .groups = split_groups(job),
-                      .shortest_chunk = kShortestChunk};
+                      .groups = split_groups(job)};
   const Index squares = std::min(kMostSquares, volume(shape.extents));
   const Index channel_bytes = kPoints * squares * shape.part_count() *
                               round_up(reduction.groups.largest(), blocks.group_unit()) *
@@ -37,10 +35,10 @@ Reduction split_reduction(const Job& job) {
 }
 
 struct Tiling {
-  explicit Tiling(const Job& job)
+  Tiling(const Job& job, Index squares)
       : job(job),
         reduction(split_reduction(job)),
-        tiles(job, kMostSquares, wanted_chunks(job, reduction)),
+        tiles(job, squares, wanted_chunks(job, reduction)),
         output_slice(tiles.staged_channels(job.correlation.output.channels)),
         input_slice(Split(reduction.inputs.largest(), 1, kSliceTerms / tiles.terms_per_channel())
                         .largest()),
@@ -53,6 +51,8 @@ struct Tiling {
     reduction.buffers = {tiles.staged_elements(), input.elements(), output.elements(),
                          kPoints * weight_point_stride};
   }
+
+  Index thread_bytes() const { return reducer_bytes(job, reduction); }
 
   const Job& job;
   Reduction reduction;
@@ -181,14 +181,14 @@ class Reducer final : public BoxReducer {
 };
 
 Plan describe(const Job& job) {
-  const Tiling tiling(job);
+  const auto tiling = fitted_tiling<Tiling>(job, kMostSquares);
   Plan plan = describe_reduction(job, tiling.reduction);
   plan.tiles = tiling.tiles.describe() + ", " + plan.tiles;
   return plan;
 }
 
 bool run(const Job& job, int threads) {
-  const Tiling tiling(job);
+  const auto tiling = fitted_tiling<Tiling>(job, kMostSquares);
   return run_reduction(job, tiling.reduction, threads, [&tiling](const Scratch& scratch) {
     return std::make_unique<Reducer>(tiling, scratch);
   });

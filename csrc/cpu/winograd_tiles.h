@@ -13,6 +13,7 @@
 #include "cpu/halo.h"
 #include "cpu/job.h"
 #include "cpu/lookahead.h"
+#include "cpu/scratch.h"
 
 namespace tileconv::cpu {
 
@@ -136,5 +137,14 @@ class WinogradTiles {
   Coordinates largest_;  // Before the boxes are shared out.
   AxisHalo depth_;
 };
+
+// Tiling(job, squares), with fewer squares until its scratch is within the limit.
+template <class Tiling>
+Tiling fitted_tiling(const Job& job, Index squares) {
+  for (;; squares = squares * 3 / 4) {
+    Tiling tiling(job, squares);
+    if (squares == 1 || tiling.thread_bytes() <= kThreadBytes) return tiling;
+  }
+}
 
 }  // namespace tileconv::cpu
