@@ -62,6 +62,15 @@ struct WeightStrides {
   Extents tap{};
 };
 
+// The results of a backward pass, whose strides may differ from those of x and w.
+struct GradientBuffers {
+  void* x = nullptr;
+  ActivationStrides x_strides;
+  void* w = nullptr;
+  WeightStrides w_strides;
+  void* bias = nullptr;  // May stay null.
+};
+
 struct Problem {
   DType dtype = DType::float32;
   int rank = kAxes;  // As the user sees it.

@@ -2,8 +2,8 @@ option(TILECONV_PORTABLE512 "For tests: 64-byte vectors that run on any host" OF
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(tileconv_cpu STATIC
-  convolution.cpp correlation.cpp cost.cpp direct_correlate.cpp direct_reduce.cpp grid.cpp halo.cpp isa.cpp
-  lookahead.cpp parallel.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
+  convolution.cpp correlation.cpp cost.cpp depthwise_backward.cpp direct_correlate.cpp
+  direct_reduce.cpp direct_tiles.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp parallel.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
   winograd_correlate.cpp winograd_reduce.cpp winograd_tiles.cpp)
 target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX)
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/depthwise_backward.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 #include "cpu/planner.h"
@@ -115,6 +116,22 @@ void weight_gradient(const Problem& problem, const void* x, const void* y, void*
   }
   store_zeros(weight_view(problem, operands.w));
   store_zeros(bias_view(problem.groups, problem.out_channels, operands.bias));
+}
+
+bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
+                        const GradientBuffers& gradients, const Options& options) {
+  // simplified() merges axes without a kernel, and might do so for x but not for its gradient.
+  const auto has_halo = [](const Axis& axis) { return axis.kernel > 1 || axis.input == 1; };
+  if (!sweeps_at_once(problem) || !std::ranges::all_of(problem.axes, has_halo) || has_no_positions(problem, Pass::input_gradient)) return false;
+  Problem summed = problem;
+  summed.w = gradients.w_strides;
+  Job job = make_job(summed, Pass::input_gradient, operands_of(problem, x, gradients.w, y, gradients.bias), options);
+  if (choose_for(job, problem, Pass::input_gradient, options, false).family != Family::depthwise) return false;
+  job.cycles *= 2;
+  Problem written = problem;
+  written.x = gradients.x_strides;
+  written = simplified(written);
+  return run_depthwise_backward(job, weight_view(written, {w, problem.dtype}), x_view(written, {gradients.x, problem.dtype}), threads_for(job.cycles, options.threads));
 }
 
 void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options) {

@@ -42,6 +42,11 @@ void weight_gradient(const Problem& problem, const void* x, const void* y, void*
 // The same sums alone. It reads y's sizes and strides from the problem, and nothing of x or w.
 void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options);
 
+// What input_gradient and weight_gradient write, in one sweep, for the layers where that pays. If it
+// returns false, call those two instead.
+bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
+                        const GradientBuffers& gradients, const Options& options);
+
 // Call on a fresh result before a pass writes it: a large one then faults in huge pages.
 void advise_huge_pages(void* data, std::size_t bytes);
 

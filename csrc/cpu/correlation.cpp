@@ -8,13 +8,6 @@
 namespace tileconv::cpu {
 namespace {
 
-// Channels to stage together: whole positions where the tensors allow, since memory is fastest in
-// order, and otherwise enough planes to spread the cost of a copy's set-up.
-constexpr Index kInterleavedChannels = 256;
-constexpr Index kPlanarChannels = 8;
-// A fair box is this many times as long as its halo.
-constexpr Index kLengthsOfHalo = 3;
-
 PhasedAxis phased_axis(std::vector<AxisPhase> phases) {
   PhasedAxis result{.phases = std::move(phases)};
   Index first = std::numeric_limits<Index>::max();
@@ -89,27 +82,6 @@ Problem simplified(const Problem& problem) {
     result.w.tap[kept] = problem.w.tap[a];
   }
   return result;
-}
-
-Blocking input_blocking(Lanes lanes, Index vector, const View& input) {
-  if (lanes != Lanes::channels) return blocking_for(lanes, vector);
-  return {.lanes = input.channels_last() ? std::clamp<Index>(input.channels, 1, vector) : 1};
-}
-
-Index groups_together(const Correlation& correlation, Blocking blocking, Index budget) {
-  const View& input = correlation.input;
-  const View& output = correlation.output;
-  double positions = 2;  // Of a fair box, in both tiles.
-  for (const PhasedAxis& axis : correlation.axes) {
-    const Index fair = std::min(axis.length() * axis.stride(), kLengthsOfHalo * axis.span);
-    positions *= static_cast<double>(std::max<Index>(1, fair + axis.span));
-  }
-  const bool interleaved = input.channels_last() || output.channels_last();
-  const Index channels = std::min(interleaved ? kInterleavedChannels : kPlanarChannels,
-                                  static_cast<Index>(static_cast<double>(budget) / positions));
-  return Split(output.groups, blocking.group_unit(),
-               channels / std::max(input.channels, output.channels))
-      .largest();
 }
 
 }  // namespace tileconv::cpu

@@ -55,11 +55,4 @@ constexpr Blocking blocking_for(Lanes lanes, Index vector) {
   return {lanes == Lanes::groups, lanes == Lanes::positions ? 1 : vector};
 }
 
-// An input that is only broadcast keeps the order of its tensor, which spares a transposition.
-Blocking input_blocking(Lanes lanes, Index vector, const View& input);
-
-// How many groups to stage together: enough for long runs of the tensors, but not so many that
-// tiles of `budget` elements would be mostly halo.
-Index groups_together(const Correlation& correlation, Blocking blocking, Index budget);
-
 }  // namespace tileconv::cpu

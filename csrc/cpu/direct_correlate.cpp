@@ -6,26 +6,18 @@
 #include <string>
 #include <vector>
 
-#include "cpu/grid.h"
-#include "cpu/halo.h"
-#include "cpu/job.h"
-#include "cpu/lookahead.h"
+#include "cpu/direct_tiles.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// A chunk of inputs and a slice of outputs, which share L2 with the slice's weights.
-constexpr Index kTileBytes = 320 << 10;
-constexpr Index kSliceChannels = 64;
 // Steps that spread the cost of reloading the sums, and the bounds that keep a chunk small.
 constexpr Index kChunkSteps = 576;
 constexpr Index kChunkPlanes = 160;  // Of a planar input: more would leave short rows.
 constexpr Index kChunkChannelsOfGroups = 16;
 constexpr Index kChunkStepsOfAllPhases = 16384;
-// Keeps the table of positions, and a thin layer's tile, in L2.
-constexpr Index kMostPositions = 4096;
 // The sums that a task carries from chunk to chunk.
 constexpr Index kCarriedBytes = 2 << 20;
 // Weights are packed once for all threads if this many boxes use them and they fit L3.
@@ -42,13 +34,12 @@ struct Task {
 
 struct Tiling {
   explicit Tiling(const Job& job);
-  bool by_position() const { return job.lanes == Lanes::positions; }
   bool carries_sums() const { return chunk < correlation.input.channels; }
-  Index tasks() const { return grid.count() * groups.pieces() * outputs.pieces(); }
+  Index tasks() const { return tiles.grid.count() * groups.pieces() * outputs.pieces(); }
   Task task(Index number) const {
     const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
     const Range some_groups = groups[take_digit(number, groups.pieces())];
-    return {some_outputs, some_groups, grid[number]};
+    return {some_outputs, some_groups, tiles.grid[number]};
   }
   BufferSizes thread_sizes() const;
   BufferSizes shared_sizes() const {
@@ -58,104 +49,53 @@ struct Tiling {
   const Job& job;
   const Correlation& correlation;
   const Coordinates phases;
-  Index chunk = 1, slice = 1;
-  Grid grid;
+  const Index chunk, slice;
   Split groups, outputs;
-  Halo halo;
-  bool input_in_place = false, output_in_place = false;
+  DirectTiles tiles;
+  const bool output_in_place;
+  TileLayout output, bias, weights;
   Staging weights_staging = Staging::local;
-  // With lanes across positions, each phase has an output tile of its own, in the input's strides.
-  TileLayout input, weights, output, bias;
 
  private:
-  void choose_boxes(Blocking input_blocks);
-  bool usable_in_place(const View& view) const;
+  Index output_elements() const { return output.elements * (job.by_position() ? volume(phases) : 1); }
   void lay_out_weights();
 };
 
-Tiling::Tiling(const Job& job)
-    : job(job), correlation(job.correlation), phases(correlation.phase_counts()) {
-  const Index vector = job.kernels.lanes;
-  const DType dtype = job.kernels.dtype;
-  const Blocking blocks = job.blocking();
-  const Blocking input_blocks = input_blocking(job.lanes, vector, correlation.input);
+Index choose_chunk(const Job& job) {
+  const Correlation& correlation = job.correlation;
+  const Blocking blocks = input_blocking(job.lanes, job.kernels.lanes, correlation.input);
   const Index taps = std::max<Index>(1, correlation.taps());
-  const Index lanes_of_groups = blocks.group_unit();
-  const Index most =
-      std::min({kChunkSteps * volume(phases) / taps, kChunkStepsOfAllPhases / taps,
-                blocks.across_groups ? kChunkChannelsOfGroups
-                                     : (input_blocks.lanes > 1 ? kChunkSteps : kChunkPlanes)});
-  chunk = Split(correlation.input.channels, input_blocks.channel_unit(), most).largest();
-  chunk = std::max<Index>(1, chunk);
-  slice = Split(correlation.output.channels, blocks.channel_unit(),
-                blocks.across_groups ? 2 * job.kernels.tile_columns : kSliceChannels)
-              .largest();
-  choose_boxes(input_blocks);
+  Index most = std::min(kChunkSteps * volume(correlation.phase_counts()), kChunkStepsOfAllPhases) / taps;
+  if (blocks.across_groups) most = std::min(most, kChunkChannelsOfGroups);
+  most = std::min(most, blocks.lanes > 1 ? kChunkSteps : kChunkPlanes);
+  return std::max<Index>(1, Split(correlation.input.channels, blocks.channel_unit(), most).largest());
+}
 
-  const Coordinates box = grid.largest();
-  halo = Halo(correlation, box, by_position());
-  input_in_place = correlation.pointwise() && job.has_compute_type(correlation.input) &&
-                   (job.lanes == Lanes::channels || usable_in_place(correlation.input));
-  output_in_place = usable_in_place(correlation.output);
-  const Index slack = by_position() ? vector : 0;
-  input = input_in_place
-              ? TileLayout(blocks.across_groups ? blocks : Blocking{}, correlation.input)
-              : TileLayout(input_blocks, groups.largest(), chunk, halo.size(), dtype, slack);
-
-  const Coordinates output_size = by_position() ? halo.size() : scaled(box, phases);
-  const Index channel_bytes = round_up(groups.largest(), lanes_of_groups) * job.element_bytes() *
-                              volume(output_size) * (by_position() ? volume(phases) : 1);
-  const bool bounded = carries_sums() && !output_in_place;
-  outputs = Split(correlation.output.channels, slice,
-                  bounded ? kCarriedBytes / channel_bytes : correlation.output.channels + slice);
-  output = output_in_place
-               ? TileLayout(blocks, correlation.output)
-               : TileLayout(blocks, groups.largest(), bounded ? outputs.largest() : slice,
-                            output_size, dtype, slack);
-  bias = TileLayout(blocks, groups.largest(), slice, {1, 1, 1, 1}, dtype);
+Tiling::Tiling(const Job& job)
+    : job(job),
+      correlation(job.correlation),
+      phases(correlation.phase_counts()),
+      chunk(choose_chunk(job)),
+      slice(job.slice_of(correlation.output.channels)),
+      groups(groups_together(job)),
+      outputs(correlation.output.channels, slice),
+      tiles(job, {groups.largest(), chunk, slice}, 1),
+      output_in_place(tiles.usable_in_place(correlation.output)),
+      output(output_in_place ? TileLayout(job.blocking(), correlation.output) : tiles.output_layout(slice)),
+      bias(job.blocking(), groups.largest(), slice, {1, 1, 1, 1}, job.kernels.dtype) {
+  if (carries_sums() && !output_in_place) {
+    const Index slices = kCarriedBytes / (output_elements() * job.element_bytes());
+    outputs = Split(correlation.output.channels, slice, slices * slice);
+    output = tiles.output_layout(outputs.largest());
+  }
   lay_out_weights();
-}
-
-void Tiling::choose_boxes(Blocking input_blocks) {
-  const Blocking blocks = job.blocking();
-  groups = Split(correlation.output.groups, blocks.group_unit(),
-                 groups_together(correlation, blocks, kTileBytes / job.element_bytes()));
-  const auto bytes = [&](Index channels, Index unit) {
-    return static_cast<double>(round_up(groups.largest(), blocks.group_unit()) *
-                               round_up(channels, unit) * job.element_bytes());
-  };
-  const double input_bytes = bytes(chunk, input_blocks.channel_unit());
-  const double output_bytes =
-      bytes(slice, blocks.channel_unit()) * static_cast<double>(volume(phases));
-  const Index vector = job.kernels.lanes;
-  const double least_bytes = static_cast<double>(kTileBytes) / kMostPositions;
-  grid =
-      Grid({.extents = correlation.extents(),
-            .staged =
-                [this](const Coordinates& box) {
-                  return Halo::size_at_most(correlation, box, by_position());
-                },
-            .staged_cost = input_bytes + (by_position() ? output_bytes : 0),
-            .own_cost = by_position() ? 0 : std::max(output_bytes, least_bytes),
-            .budget = kTileBytes,
-            .planar = job.planar(),
-            .width_unit = by_position() || (job.planar() && correlation.pointwise()) ? vector : 1});
-}
-
-// Whole vectors lie in the tensor just as they would in a tile.
-bool Tiling::usable_in_place(const View& view) const {
-  const Index vector = job.kernels.lanes;
-  if (!job.has_compute_type(view)) return false;
-  if (job.lanes == Lanes::groups) return view.group_stride == 1 && view.groups % vector == 0;
-  if (job.lanes == Lanes::channels) return view.channel_stride == 1 && view.channels % vector == 0;
-  return view.stride[kWidth] == 1 && view.size[kWidth] % vector == 0 && phases[kWidth] == 1;
 }
 
 void Tiling::lay_out_weights() {
   const View& view = correlation.weights;
   const DType dtype = job.kernels.dtype;
   const bool rows_are_dense = std::abs(view.stride[0]) <= correlation.taps();
-  if (by_position() && job.has_compute_type(view) && volume(phases) == 1 && rows_are_dense) {
+  if (job.by_position() && job.has_compute_type(view) && volume(phases) == 1 && rows_are_dense) {
     weights_staging = Staging::in_place;
     weights = TileLayout(job.blocking(), view);
     return;
@@ -172,7 +112,7 @@ void Tiling::lay_out_weights() {
     return layout;
   };
   weights = lay_out(view.groups, view.channels, view.size[0]);
-  if (grid.count() >= kBoxesToShare && weights.elements * job.element_bytes() <= kSharedBytes) {
+  if (tiles.grid.count() >= kBoxesToShare && weights.elements * job.element_bytes() <= kSharedBytes) {
     weights_staging = Staging::shared;
   } else {
     weights = lay_out(groups.largest(), slice, chunk);
@@ -180,8 +120,8 @@ void Tiling::lay_out_weights() {
 }
 
 BufferSizes Tiling::thread_sizes() const {
-  return {input.elements, weights_staging == Staging::local ? weights.elements : 0,
-          output.elements * (by_position() ? volume(phases) : 1), bias.elements};
+  return {tiles.input.elements, weights_staging == Staging::local ? weights.elements : 0,
+          output_elements(), bias.elements};
 }
 
 struct Phase {
@@ -201,15 +141,15 @@ std::vector<Phase> list_phases(const Tiling& tiling) {
   phases.reserve(volume(tiling.phases));
   for_each_position(tiling.phases, [&](const Coordinates& index) {
     const std::vector<Step> taps =
-        tiling.halo.tap_offsets(tiling.correlation, index, tiling.input, tiling.weights);
+        tiling.tiles.halo.tap_offsets(tiling.correlation, index, tiling.tiles.input, tiling.weights);
     std::vector<Step> steps;
     steps.reserve(tiling.chunk * taps.size());
     for (Index channel = 0; channel < tiling.chunk; ++channel) {
-      const Index in_input = tiling.input.offset(0, channel);
+      const Index in_input = tiling.tiles.input.offset(0, channel);
       const Index in_weights = channel * tiling.weights.stride[0];
       for (const Step& tap : taps) {
         const Step step{in_input + tap.a, in_weights + tap.b};
-        steps.push_back(tiling.by_position() ? Step{step.b, step.a} : step);
+        steps.push_back(tiling.job.by_position() ? Step{step.b, step.a} : step);
       }
     }
     phases.push_back({index, std::ssize(taps), std::move(steps)});
@@ -241,7 +181,7 @@ class Worker {
     Index done = 0;
     do {  // Without input channels, the output still gets its bias.
       const Range chunk{done, std::min(tiling_.chunk, channels - done)};
-      const Tile input = stage_input(chunk);
+      const Tile input = tiling_.tiles.stage_input(task_.groups, chunk, task_.box, scratch_[kInput]);
       for_each_slice(outputs, tiling_.slice, [&](Range slice) {
         const Tile output = output_tile(slice, slice.begin - outputs.begin);
         const Tile weights = stage_weights(slice, chunk);
@@ -269,9 +209,7 @@ class Worker {
                      weight_region(correlation_.weights, next.groups, outputs, next_chunk));
     }
     if (last_slice) {
-      tiling_.halo.for_each_region(next.groups, next_chunk, next.box, [&](const Region& region) {
-        lookahead_.add(correlation_.input, region);
-      });
+      tiling_.tiles.look_ahead_at_input(next.groups, next_chunk, next.box, lookahead_);
     }
     return lookahead_.spread_over(volume(task_.box.size) * correlation_.taps() * chunk.size *
                                   tiling_.job.lanes_for(task_.groups, slice) / kernels_.lanes);
@@ -281,18 +219,6 @@ class Worker {
     const Coordinates& phases = tiling_.phases;
     return box_region(task_.groups, slice,
                       {scaled(task_.box.origin, phases), scaled(task_.box.size, phases)});
-  }
-
-  Tile stage_input(Range chunk) const {
-    const View& view = correlation_.input;
-    if (tiling_.input_in_place) {
-      return Tile{tiling_.input, view.data}.from(task_.groups.begin, chunk.begin, task_.box.origin);
-    }
-    const Tile tile{tiling_.input, scratch_[kInput]};
-    tiling_.halo.for_each_region(task_.groups, chunk, task_.box, [&](const Region& region) {
-      load_tile(kernels_, view, region, tile);
-    });
-    return tile;
   }
 
   Tile stage_weights(Range slice, Range chunk) const {
@@ -315,7 +241,7 @@ class Worker {
                                                         tiling_.carries_sums() ? within_task : 0);
   }
 
-  bool phases_apart() const { return tiling_.by_position() && !tiling_.output_in_place; }
+  bool phases_apart() const { return tiling_.job.by_position() && !tiling_.output_in_place; }
 
   // False if the phase ends before the box begins.
   bool list_positions_of(const Phase& phase) {
@@ -327,9 +253,7 @@ class Worker {
     if (volume(size) == 0) return false;
     if (size != listed_size_) {
       const Coordinates& out = tiling_.output.stride;
-      list_positions(size, scaled(tiling_.input.stride, tiling_.halo.advance()),
-                     phases_apart() ? out : scaled(out, tiling_.phases),
-                     tiling_.by_position() ? kernels_.lanes : 1, positions_);
+      tiling_.tiles.list(size, phases_apart() ? out : scaled(out, tiling_.phases), positions_);
       listed_size_ = size;
     }
     return true;
@@ -338,11 +262,12 @@ class Worker {
   void multiply(const Tile& input, const Tile& weights, const Tile& output, Range slice,
                 Range chunk, Prefetch* prefetch) {
     const Blocking blocks = tiling_.job.blocking();
+    const bool slides = tiling_.tiles.slides();
     const Tile bias{tiling_.bias, scratch_[kBias]};
     Start start = chunk.begin == 0 ? Start::zero : Start::previous;
     if (chunk.begin == 0 && correlation_.bias.data) {
       load_tile(kernels_, correlation_.bias, box_region(task_.groups, slice), bias);
-      start = tiling_.by_position() ? Start::row_bias : Start::column_bias;
+      start = tiling_.job.by_position() ? Start::row_bias : Start::column_bias;
     }
     for (Index p = 0; p < std::ssize(shared_.phases); ++p) {
       const Phase& phase = shared_.phases[p];
@@ -360,11 +285,13 @@ class Worker {
                         .steps = phase.steps.data(),
                         .step_count = chunk.size * phase.taps,
                         .a_has_lanes = blocks.across_groups,
+.row_run = slides ? listed_size_[kWidth] : 1,
+.step_run = slides ? correlation_.axes[2].taps : 1,
                         .start = start,
                         .bias = bias.at(group, 0).data,
                         .bias_stride = bias.layout.channel_stride,
                         .prefetch = prefetch};
-        if (tiling_.by_position()) {
+        if (tiling_.job.by_position()) {
           std::swap(product.a, product.b);
           std::swap(product.rows, product.columns);
           std::swap(product.row_count, product.column_count);
@@ -411,11 +338,11 @@ Plan describe(const Job& job) {
   Tiling tiling(job);
   const DType dtype = job.kernels.dtype;
   const Index table_bytes = tiling.chunk * job.correlation.taps() * Index{sizeof(Step)};
-  Plan plan{.tiles = tiling.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
+  Plan plan{.tiles = tiling.tiles.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
                      " channels in, " + std::to_string(tiling.slice) + " out",
             .thread_bytes = scratch_bytes(tiling.thread_sizes(), dtype),
             .shared_bytes = scratch_bytes(tiling.shared_sizes(), dtype) + table_bytes};
-  tiling.grid.share_out(wanted_tasks(job.cycles), 1, tiling.groups, tiling.outputs);
+  tiling.tiles.grid.share_out(wanted_tasks(job.cycles), 1, tiling.groups, tiling.outputs);
   plan.tasks = tiling.tasks();
   return plan;
 }
@@ -430,7 +357,7 @@ bool run(const Job& job, int threads) {
         packed.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
     pack_weights(job, {tiling.weights, shared.weights}, threads);
   }
-  tiling.grid.share_out(threads, 1, tiling.groups, tiling.outputs);
+  tiling.tiles.grid.share_out(threads, 1, tiling.groups, tiling.outputs);
   run_tasks<Worker>(tiling.tasks(), threads, shared);
   return true;
 }

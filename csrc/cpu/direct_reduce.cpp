@@ -5,102 +5,61 @@
 // end of the box. Lanes beyond a row hold zeros of the output's gradient. Those would turn a NaN or
 // an infinity beside them into a NaN, so such a result is refused.
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <vector>
 
-#include "cpu/halo.h"
-#include "cpu/lookahead.h"
+#include "cpu/direct_tiles.h"
 #include "cpu/reduce.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// A slice of each tensor.
-constexpr Index kTileBytes = 320 << 10;
-// Keeps the table of steps in L1.
-constexpr Index kMostSteps = 2048;
+// The input that is staged at once: rows of the product, and channels of all lanes.
 constexpr Index kSliceRows = 576;
 constexpr Index kSliceChannels = 160;
+// The output channels of a piece, which are staged at once.
 constexpr Index kMostOutputs = 256;
 // With lanes across positions, a slice's vectors of sums stay in L2.
 constexpr Index kMostSumVectors = 2048;
+// Finer pieces would leave the register tile half empty.
+constexpr Index kLeastRows = 12;
 
 enum Buffer : std::uint8_t { kInput, kOutput, kLaneSums };
 
 struct Tiling {
   explicit Tiling(const Job& job);
-  bool by_position() const { return job.lanes == Lanes::positions; }
 
   const Job& job;
   const Correlation& correlation;
   Index slice = 1;         // Input channels that are staged together.
   Index rows_at_once = 1;  // In a product: all of a slice, unless they are vectors of sums.
-  Grid grid;
-  Halo halo;
-  bool input_in_place = false;
-  TileLayout input, output;  // With lanes across positions, they have the same strides.
   Reduction reduction;
+  DirectTiles tiles;
+  TileLayout output;
 };
 
 Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
   const Index vector = job.kernels.lanes;
-  const DType dtype = job.kernels.dtype;
-  const Blocking blocks = job.blocking();
-  const Blocking input_blocks = input_blocking(job.lanes, vector, correlation.input);
   const Index taps = correlation.taps();
-  const Index input_unit = input_blocks.channel_unit();
-  slice = Split(correlation.input.channels, input_unit,
-                std::min(kSliceRows / taps, kSliceChannels / (blocks.across_groups ? 8 : 1)))
-              .largest();
-  slice = std::max<Index>(1, slice);
-  rows_at_once = by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
+  const Index group_unit = job.blocking().group_unit();
+  const Index input_unit = input_blocking(job.lanes, vector, correlation.input).channel_unit();
+  const Index most_inputs = std::min(kSliceRows / taps, 2 * kSliceChannels / std::max<Index>(2, group_unit));
+  slice = std::max<Index>(1, Split(correlation.input.channels, input_unit, most_inputs).largest());
+  rows_at_once = job.by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
 
-  // Finer pieces would leave the register tile half empty.
-  constexpr Index kLeastRows = 12;
   const Index output_unit = job.lanes == Lanes::channels ? vector : job.kernels.tile_columns;
-  const Index most_outputs = by_position()
-                                 ? std::min(kMostSumVectors / rows_at_once, kSliceChannels)
-                                 : kMostOutputs / blocks.group_unit();
+  const Index most_outputs = job.by_position() ? std::min(kMostSumVectors / rows_at_once, kSliceChannels) : kMostOutputs / group_unit;
   reduction.taps = {correlation.axes[0].taps, correlation.axes[1].taps, correlation.axes[2].taps};
-  reduction.groups = Split(correlation.output.groups, blocks.group_unit(),
-                           groups_together(correlation, blocks, kTileBytes / job.element_bytes()));
+  reduction.groups = groups_together(job);
   split_weights(job, output_unit, most_outputs, round_up(ceil_div(kLeastRows, taps), input_unit),
                 std::numeric_limits<Index>::max(), reduction);
 
-  const Index groups = reduction.groups.largest();
+  // A product passes over the outputs once, so they need not all stay in L2.
   const Index outputs = reduction.outputs.largest();
-  const auto bytes = [&](Index channels, Index unit) {
-    return static_cast<double>(round_up(groups, blocks.group_unit()) * round_up(channels, unit) *
-                               job.element_bytes());
-  };
-  const double output_bytes = bytes(std::min(outputs, kSliceChannels), blocks.channel_unit());
-  const double least_bytes = static_cast<double>(kTileBytes) /
-                             static_cast<double>(kMostSteps * (by_position() ? vector : 1));
-  grid =
-      Grid({.extents = correlation.extents(),
-            .staged =
-                [this](const Coordinates& box) {
-                  return Halo::size_at_most(correlation, box, by_position());
-                },
-            .staged_cost = bytes(slice, input_unit) + (by_position() ? output_bytes : 0),
-            .own_cost = by_position() ? least_bytes : std::max(output_bytes, least_bytes),
-            .budget = kTileBytes,
-            .wanted_boxes = wanted_chunks(job, reduction),
-            .planar = job.planar(),
-            .width_unit = by_position() || (job.planar() && correlation.pointwise()) ? vector : 1});
-  reduction.boxes = grid.count();
-
-  halo = Halo(correlation, grid.largest(), by_position());
-  input_in_place = correlation.pointwise() && job.has_compute_type(correlation.input) &&
-                   job.lanes == Lanes::channels;
-  const Index slack = by_position() ? vector : 0;
-  input = input_in_place ? TileLayout(Blocking{}, correlation.input)
-                         : TileLayout(input_blocks, groups, slice, halo.size(), dtype, slack);
-  output = TileLayout(blocks, groups, outputs, by_position() ? halo.size() : grid.largest(), dtype,
-                      slack);
-  reduction.buffers = {input.elements, output.elements,
-                       by_position() ? outputs * rows_at_once * vector : 0};
+  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kSliceChannels)}, wanted_chunks(job, reduction));
+  output = tiles.output_layout(outputs);
+  reduction.boxes = tiles.grid.count();
+  reduction.buffers = {tiles.input.elements, output.elements, job.by_position() ? outputs * rows_at_once * vector : 0};
 }
 
 class Reducer final : public BoxReducer {
@@ -112,22 +71,22 @@ class Reducer final : public BoxReducer {
         scratch_(scratch),
         output_{tiling.output, scratch[kOutput]} {
     // Spare lanes read what an earlier box left, which is harmless, but not what another call did.
-    if (tiling.by_position()) zero_elements(scratch[kInput], tiling.input.elements);
+    if (tiling.job.by_position()) zero_elements(scratch[kInput], tiling.tiles.input.elements);
   }
 
   bool add(Index box_index, const WeightPiece& piece, Start start) override {
-    const Box box = tiling_.grid[box_index];
+    const Box box = tiling_.tiles.grid[box_index];
     if (rows_.empty()) list_weights(piece.weights.layout);
     if (box.size != listed_size_) list_steps(box.size);
     load_tile(kernels_, correlation_.output, box_region(piece.groups, piece.outputs, box), output_);
     if (piece.bias.data) add_bias(piece, box.size);
-    if (tiling_.by_position() && start == Start::zero) {
+    if (tiling_.job.by_position() && start == Start::zero) {
       zero_planes(piece.weights, piece.groups.size, piece.outputs.size,
                   piece.inputs.size * correlation_.taps());
     }
     bool finite = true;
     for_each_slice(piece.inputs, tiling_.slice, [&](Range slice) {
-      const Tile input = stage_input(piece.groups, slice, box);
+      const Tile input = tiling_.tiles.stage_input(piece.groups, slice, box, scratch_[kInput]);
       const Tile sums = piece.weights.from(0, 0, {slice.begin - piece.inputs.begin});
       Prefetch* prefetch = look_ahead(box_index, piece, slice);
       const Index group_unit = output_.layout.blocking.group_unit();
@@ -144,13 +103,12 @@ class Reducer final : public BoxReducer {
   Prefetch* look_ahead(Index box_index, const WeightPiece& piece, Range slice) {
     const bool last_slice = slice.end() == piece.inputs.end();
     const Box box =
-        tiling_.grid[std::min(box_index + (last_slice ? 1 : 0), tiling_.reduction.boxes - 1)];
+        tiling_.tiles.grid[std::min(box_index + (last_slice ? 1 : 0), tiling_.reduction.boxes - 1)];
     lookahead_.clear();
     if (last_slice)
       lookahead_.add(correlation_.output, box_region(piece.groups, piece.outputs, box));
-    tiling_.halo.for_each_region(
-        piece.groups, next_slice(slice, tiling_.slice, piece.inputs, piece.inputs), box,
-        [&](const Region& region) { lookahead_.add(correlation_.input, region); });
+    const Range next = next_slice(slice, tiling_.slice, piece.inputs, piece.inputs);
+    tiling_.tiles.look_ahead_at_input(piece.groups, next, box, lookahead_);
     return lookahead_.spread_over(volume(box.size) * correlation_.taps() * slice.size *
                                   tiling_.job.lanes_for(piece.groups, piece.outputs) /
                                   kernels_.lanes);
@@ -159,10 +117,10 @@ class Reducer final : public BoxReducer {
   // Where a weight's sum goes: the rows of an output channel are contiguous.
   void list_weights(const TileLayout& weights) {
     const std::vector<Step> taps =
-        tiling_.halo.tap_offsets(correlation_, {}, tiling_.input, weights);
+        tiling_.tiles.halo.tap_offsets(correlation_, {}, tiling_.tiles.input, weights);
     rows_.reserve(tiling_.slice * taps.size());
     for (Index channel = 0; channel < tiling_.slice; ++channel) {
-      const Index in_input = tiling_.input.offset(0, channel);
+      const Index in_input = tiling_.tiles.input.offset(0, channel);
       for (const Step& tap : taps) {
         rows_.push_back(
             {in_input + tap.a, std::ssize(rows_) % tiling_.rows_at_once * kernels_.lanes});
@@ -170,41 +128,29 @@ class Reducer final : public BoxReducer {
     }
     const Index unit = weights.blocking.channel_unit();
     const Index stride =
-        tiling_.by_position() ? tiling_.rows_at_once * kernels_.lanes : weights.channel_stride;
+        tiling_.job.by_position() ? tiling_.rows_at_once * kernels_.lanes : weights.channel_stride;
     for (Index channel = 0; channel < tiling_.reduction.outputs.largest(); channel += unit) {
       columns_.push_back({output_.layout.offset(0, channel), channel / unit * stride});
     }
   }
 
   void list_steps(const Coordinates& size) {
-    if (tiling_.by_position()) {
+    if (tiling_.job.by_position()) {
       zero_elements(output_.data, output_.layout.elements);
     } else {
       output_.layout.resize(size);
     }
-    list_positions(size, scaled(tiling_.input.stride, tiling_.halo.advance()),
-                   output_.layout.stride, tiling_.by_position() ? kernels_.lanes : 1, steps_);
+    tiling_.tiles.list(size, output_.layout.stride, steps_);
     listed_size_ = size;
-  }
-
-  Tile stage_input(Range groups, Range slice, const Box& box) const {
-    const View& view = correlation_.input;
-    if (tiling_.input_in_place) {
-      return Tile{tiling_.input, view.data}.from(groups.begin, slice.begin, box.origin);
-    }
-    const Tile tile{tiling_.input, scratch_[kInput]};
-    tiling_.halo.for_each_region(
-        groups, slice, box, [&](const Region& region) { load_tile(kernels_, view, region, tile); });
-    return tile;
   }
 
   void add_bias(const WeightPiece& piece, const Coordinates& size) const {
     const Index channels = piece.outputs.size;
-    if (!tiling_.by_position()) {
+    if (!tiling_.job.by_position()) {
       return add_to_bias(kernels_, output_, volume(size), piece.groups.size, channels, piece.bias);
     }
     const Index vectors =
-        steps_.back().b / kernels_.lanes + (steps_.back().b % kernels_.lanes != 0) + 1;
+        ceil_div(steps_.back().b, kernels_.lanes) + 1;
     const Tile lanes{TileLayout({.across_groups = true, .lanes = kernels_.lanes}, 1, channels,
                                 {1, 1, 1, 1}, kernels_.dtype),
                      scratch_[kLaneSums]};
@@ -219,6 +165,7 @@ class Reducer final : public BoxReducer {
 
   bool multiply(Address input, Address output, const Tile& sums, Index rows, Index outputs,
                 Start start, Prefetch* prefetch) const {
+    const bool slides = tiling_.tiles.slides();
     Product product{.a = input.data,
                     .b = output.data,
                     .c = sums.data.data,
@@ -229,9 +176,11 @@ class Reducer final : public BoxReducer {
                     .steps = steps_.data(),
                     .step_count = std::ssize(steps_),
                     .a_has_lanes = tiling_.job.lanes != Lanes::channels,
+.row_run = slides ? correlation_.axes[2].taps : 1,
+.step_run = slides ? listed_size_[kWidth] : 1,
                     .start = start,
                     .prefetch = prefetch};
-    if (!tiling_.by_position()) {
+    if (!tiling_.job.by_position()) {
       kernels_.multiply(product);
       return true;
     }
@@ -244,7 +193,9 @@ class Reducer final : public BoxReducer {
       product.row_count = some.size;
       kernels_.multiply(product);
       for (Index channel = 0; channel < outputs; ++channel) {
-        finite &= kernels_.add_lanes((lane_sums + columns_[channel].out).data,
+        const Address vectors = lane_sums + columns_[channel].out;
+ finite &= kernels_.all_finite(vectors.data, some.size);
+ kernels_.add_lanes(vectors.data,
                                      (sums.at(0, channel) + some.begin).data, some.size);
       }
     });
@@ -265,7 +216,7 @@ class Reducer final : public BoxReducer {
 Plan describe(const Job& job) {
   const Tiling tiling(job);
   Plan plan = describe_reduction(job, tiling.reduction);
-  plan.tiles = tiling.grid.describe() + " positions, " + plan.tiles;
+  plan.tiles = tiling.tiles.grid.describe() + " positions, " + plan.tiles;
   return plan;
 }
 

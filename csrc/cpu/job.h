@@ -14,7 +14,14 @@ struct Job {
   Lanes lanes = Lanes::channels;
   double cycles = 0;  // The planner's estimate.
 
+  bool by_position() const { return lanes == Lanes::positions; }
   Blocking blocking() const { return blocking_for(lanes, kernels.lanes); }
+  // The channels of a group that are multiplied together: whole register tiles, in equal slices.
+  Index slice_of(Index channels) const {
+    constexpr Index kSliceChannels = 64;
+    const Index most = lanes == Lanes::groups ? 2 * kernels.tile_columns : kSliceChannels;
+    return Split(channels, blocking().channel_unit(), most).largest();
+  }
   // The output channels that a product works on, spare lanes included.
   Index lanes_for(Range groups, Range channels) const {
     return round_up(groups.size, blocking().group_unit()) *

@@ -59,6 +59,8 @@ struct Product {
   const Step* steps = nullptr;
   Index step_count = 0;
   bool a_has_lanes = false;  // Read a[... + l] in lane l, as b is read, instead of broadcasting.
+  // With such lanes: the rows, and the steps, come in runs this long that advance one vector in a.
+  Index row_run = 1, step_run = 1;
   Start start = Start::zero;
   const void* bias = nullptr;
   Index bias_stride = 0;
@@ -116,8 +118,9 @@ struct Kernels {
   Index tile_rows, tile_columns;  // The register tile for large products.
   void (*multiply)(const Product&);
   void (*sum)(const Sum&);
-  // Adds the lanes of each vector to one element. False if a sum is NaN or infinite.
-  bool (*add_lanes)(const void* vectors, void* to, Index count);
+  // Adds the lanes of each vector to one element.
+  void (*add_lanes)(const void* vectors, void* to, Index count);
+  bool (*all_finite)(const void* vectors, Index count);
   void (*zero)(void* to, const CopyAxis* axes);  // The last axis is contiguous.
   CopyKernels load[4];                           // To elements, by the DType of `from`.
   CopyKernels store[4];                          // From elements, by the DType of `to`.

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "cpu/cost.h"
+#include "cpu/direct_tiles.h"
 #include "cpu/scratch.h"
 
 namespace tileconv::cpu {

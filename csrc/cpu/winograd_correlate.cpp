@@ -46,13 +46,12 @@ bool weights_fit(const Job& job, const SquareShape& shape) {
 }
 
 Index most_squares(const Job& job) {
-  constexpr Index kSliceChannels = 64;
   const Correlation& correlation = job.correlation;
   const SquareShape shape = *square_shape(correlation);
   if (!weights_fit(job, shape)) return kMostSquares;
   const Index groups = ceil_div(split_groups(job).largest(), job.blocking().group_unit());
   const Index bytes = square_bytes(job, correlation.input.channels) * shape.part_count() +
-                      square_bytes(job, std::min(correlation.output.channels, kSliceChannels));
+                      square_bytes(job, job.slice_of(correlation.output.channels));
   return std::clamp(kPointBytes / (groups * bytes), kLeastSquares, kMostSquares);
 }
 
@@ -106,7 +105,7 @@ Tiling::Tiling(const Job& job, Index squares)
   const DType dtype = job.kernels.dtype;
   const SquareShape& shape = tiles.shape();
   const Index channels = correlation.input.channels;
-  slice = tiles.staged_channels(correlation.output.channels);
+  slice = job.slice_of(correlation.output.channels);
   chunk = Split(channels, blocks.channel_unit(), kChunkTerms / tiles.terms_per_channel()).largest();
   groups = split_groups(job);
   outputs = Split(correlation.output.channels, slice);

@@ -39,7 +39,7 @@ struct Tiling {
       : job(job),
         reduction(split_reduction(job)),
         tiles(job, squares, wanted_chunks(job, reduction)),
-        output_slice(tiles.staged_channels(job.correlation.output.channels)),
+        output_slice(job.slice_of(job.correlation.output.channels)),
         input_slice(Split(reduction.inputs.largest(), 1, kSliceTerms / tiles.terms_per_channel())
                         .largest()),
         input(tiles.input_points(reduction.inputs.largest())),

@@ -7,7 +7,8 @@
 namespace tileconv::cpu {
 namespace {
 
-constexpr Index kStagedChannels = 64;
+// Narrow groups in interleaved tensors are staged this many channels at a time.
+constexpr Index kGroupedChannels = 64;
 constexpr Index kMostParts = 2;
 constexpr Index kMostSheets = 64;
 
@@ -57,7 +58,7 @@ Split split_groups(const Job& job) {
   const View& output = job.correlation.output;
   const bool interleaved = input.channels_last() || output.channels_last();
   const Index channels = round_up(std::max(input.channels, output.channels), job.kernels.lanes);
-  const Index most = interleaved && job.lanes == Lanes::channels ? kStagedChannels / channels : 1;
+  const Index most = interleaved && job.lanes == Lanes::channels ? kGroupedChannels / channels : 1;
   return {output.groups, job.blocking().group_unit(), most};
 }
 
@@ -104,13 +105,6 @@ const AxisPhase& WinogradTiles::phase(const Place& place, int axis) const {
   return along.phases[place.sheet[axis] % along.phase_count()];
 }
 
-Index WinogradTiles::staged_channels(Index channels) const {
-  const Blocking blocks = job_.blocking();
-  return Split(channels, blocks.channel_unit(),
-               blocks.across_groups ? 2 * job_.kernels.tile_columns : kStagedChannels)
-      .largest();
-}
-
 Coordinates WinogradTiles::staged_size(Coordinates squares) const {
   squares[1] = depth_.size();
   for (int i = 0; i < 2; ++i) {
@@ -125,8 +119,8 @@ TileLayout WinogradTiles::layout_of(Index channels, const Coordinates& size) con
 
 Index WinogradTiles::staged_elements() const {
   const Correlation& correlation = job_.correlation;
-  const Index channels = std::max(staged_channels(correlation.input.channels),
-                                  staged_channels(correlation.output.channels));
+  const Index channels = std::max(job_.slice_of(correlation.input.channels),
+                                  job_.slice_of(correlation.output.channels));
   return layout_of(channels, staged_size(largest_)).elements;
 }
 
@@ -184,7 +178,7 @@ void WinogradTiles::expand_input(const Place& place, Range channels, Address sta
                                  const PointLayout& layout, Address points) const {
   const Correlation& correlation = job_.correlation;
   const Box& box = place.box;
-  const Index together = staged_channels(correlation.input.channels);
+  const Index together = job_.slice_of(correlation.input.channels);
   const Tile tile{layout_of(together, staged_size(box.size)), staging};
   Region region = input_region(place);
   const Range depths{box.origin[1], box.size[1]};

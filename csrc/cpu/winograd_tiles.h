@@ -64,8 +64,6 @@ class WinogradTiles {
   Place place(Range groups, Index box) const;
   const AxisPhase& phase(const Place& place, int axis) const;
 
-  // Channels that are staged, or multiplied, together.
-  Index staged_channels(Index channels) const;
   Index staged_elements() const;
   PointLayout input_points(Index channels) const;
   PointLayout output_points(Index channels) const;

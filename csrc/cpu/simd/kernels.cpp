@@ -3,10 +3,39 @@
 
 #include "cpu/simd/copy.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/slide.h"
 #include "cpu/simd/winograd.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 namespace {
+
+// Steps that are summed in registers before they join c. This keeps their part of b in L1, and
+// rounding errors grow far more slowly than in one long sum.
+constexpr Index kStepBlock = 288;
+
+// The blocks of steps hold whole runs, or lie within one.
+template <class T>
+void multiply(const Product& product) {
+  if (product.row_count == 0 || product.column_count == 0) return;
+  const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows && product.step_run >= kLeastSlidingSteps;
+  const Index run = product.step_run;
+  const bool long_runs = run > kStepBlock;
+  const EvenPieces pieces = long_runs ? EvenPieces(run, kStepBlock) : EvenPieces(product.step_count / run, kStepBlock / run);
+  Product block = product;
+  Index done = 0;
+  do {  // Without steps, c still gets its start.
+    block.steps = product.steps + done;
+    block.step_count = long_runs ? pieces.at(done % run) : pieces.at(done / run) * run;
+    block.step_run = smaller(run, block.step_count);
+    if (slides) {
+      slide_block<T>(block, std::make_integer_sequence<int, kMostSlidingRows>{});
+    } else {
+      (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(block);
+    }
+    block.start = Start::previous;
+    done += block.step_count;
+  } while (done < product.step_count);
+}
 
 template <class T>
 void sum(const Sum& task) {
@@ -26,14 +55,17 @@ void sum(const Sum& task) {
 }
 
 template <class T>
-bool add_lanes(const void* vectors, void* to, Index count) {
-  bool finite = true;
+void add_lanes(const void* vectors, void* to, Index count) {
   for (Index i = 0; i < count; ++i) {
-    const T total = sum_of_lanes<T>(load(static_cast<const T*>(vectors) + i * kLanes<T>));
-    static_cast<T*>(to)[i] += total;
-    finite &= total * T{0} == 0;
+    static_cast<T*>(to)[i] += sum_of_lanes<T>(load(static_cast<const T*>(vectors) + i * kLanes<T>));
   }
-  return finite;
+}
+
+template <class T>
+bool all_finite(const void* vectors, Index count) {
+  Vector<T> zeros{};
+  for (Index i = 0; i < count; ++i) zeros += load(static_cast<const T*>(vectors) + i * kLanes<T>) * T{0};
+  return sum_of_lanes<T>(zeros) == 0;
 }
 
 template <class T>
@@ -78,6 +110,7 @@ constexpr Kernels make_kernels(DType dtype) {
   kernels.multiply = multiply<T>;
   kernels.sum = sum<T>;
   kernels.add_lanes = add_lanes<T>;
+  kernels.all_finite = all_finite<T>;
   kernels.zero = zero<T>;
   add_format<T, T>(kernels, dtype);
   if constexpr (sizeof(T) == sizeof(float)) {

@@ -33,32 +33,30 @@ constexpr Index longest_side_beside(Index side) {
 inline constexpr Index kTileColumns = kVectorRegisters == 16 ? 2 : (kVectorBytes == 16 ? 3 : 4);
 inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
 
-// Steps that are summed in registers before they join c. This keeps their part of b in L1, and
-// rounding errors grow far more slowly than in one long sum.
-inline constexpr Index kStepBlock = 288;
 // Up to this size, all of b stays about in L1 while the rows pass by, and c is written in order.
 inline constexpr Index kResidentBytes = 32 << 10;
 
 // A burst of requests would stall the FMAs behind it, so they are made a few at a time.
 inline constexpr Index kStepsBetweenPrefetches = 16;
 
-// Returns how many of the steps that are left to take before the next call.
-TILECONV_INLINE Index prefetch_ahead(Prefetch* prefetch, Index steps, Index fmas_in_step) {
-  if (prefetch == nullptr || prefetch->next == prefetch->end) return steps;
-  steps = smaller(steps, kStepsBetweenPrefetches);
-  Index due = prefetch->rate * steps * fmas_in_step / kPrefetchPeriod + 1;
+TILECONV_INLINE bool has_work(const Prefetch* prefetch) {
+  return prefetch != nullptr && prefetch->next != prefetch->end;
+}
+
+// Requests the lines that are due in the next `fmas`.
+TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
+  if (!has_work(prefetch)) return;
   ByteRun* run = prefetch->next;
   const char* line = run->next;
-  for (; due > 0; --due) {
+  for (Index due = prefetch->rate * fmas / kPrefetchPeriod + 1; due > 0; --due) {
     __builtin_prefetch(line, 0, 2);
     line += kCacheLine;
     if (line < run->end) continue;
     prefetch->next = ++run;
-    if (run == prefetch->end) return steps;
+    if (run == prefetch->end) return;
     line = run->next;
   }
   run->next = line;
-  return steps;
 }
 
 template <class T, bool kLanesInA, int kRows, int kColumns>
@@ -109,8 +107,11 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
   const Step* step = product.steps;
   const Step* const end = step + product.step_count;
   while (step != end) {
-    const Step* const pause = step + prefetch_ahead(product.prefetch, end - step, kRows * kColumns);
-#pragma GCC unroll 2
+    const Step* pause = end;
+    if (has_work(product.prefetch)) {
+      pause = step + smaller(end - step, kStepsBetweenPrefetches);
+      prefetch_ahead(product.prefetch, (pause - step) * kRows * kColumns);
+    }
     for (; step != pause; ++step) take_step(*step);
   }
 
@@ -201,21 +202,6 @@ void multiply_block(const Product& product) {
       for (Index r = 0; r < row_count; r += rows.at(r)) run_tile(r, j);
     }
   }
-}
-
-template <class T>
-void multiply(const Product& product) {
-  if (product.row_count == 0 || product.column_count == 0) return;
-  const EvenPieces steps(product.step_count, kStepBlock);
-  Product block = product;
-  Index done = 0;
-  do {  // Without steps, c still gets its start.
-    block.steps = product.steps + done;
-    block.step_count = steps.at(done);
-    (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(block);
-    block.start = Start::previous;
-    done += block.step_count;
-  } while (done < product.step_count);
 }
 
 }  // namespace tileconv::cpu::TILECONV_TARGET

@@ -1,0 +1,154 @@
+// The input gradient stages the output's gradient with its halo. The weight gradient can use the same
+// tile, if it sums over the positions of the input instead of the output's. At the border, it then
+// multiplies inputs by zeros that no window holds, so a result that isn't finite is refused.
+#include "cpu/depthwise_backward.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/direct_tiles.h"
+#include "cpu/reduce.h"
+
+namespace tileconv::cpu {
+namespace {
+
+enum Buffer : std::uint8_t { kUpstream, kInput, kWeights };
+
+struct Sweep {
+  const Job& job;
+  View weights;
+  const View& input_gradient;
+  DirectTiles tiles;
+  TileLayout input, packed_weights;
+};
+
+class Reducer final : public BoxReducer {
+ public:
+  Reducer(const Sweep& sweep, const Scratch& scratch)
+      : sweep_(sweep),
+        tiles_(sweep.tiles),
+        correlation_(sweep.job.correlation),
+        kernels_(sweep.job.kernels),
+        scratch_(scratch),
+        in_place_(tiles_.usable_in_place(sweep.input_gradient)),
+        taps_(tiles_.halo.tap_offsets(correlation_, {}, tiles_.input, sweep.packed_weights)) {
+    for (const Step& tap : taps_) tap_rows_.push_back({tap.a, tap.b});
+  }
+
+  bool add(Index box_index, const WeightPiece& piece, Start start) override {
+    const Box box = tiles_.grid[box_index];
+    const Range groups = piece.groups;
+    const Region region = box_region(groups, {0, 1}, box);
+    const Tile weights{sweep_.packed_weights, scratch_[kWeights]};
+    if (start == Start::zero) {
+      load_tile(kernels_, sweep_.weights, weight_region(sweep_.weights, groups, {0, 1}, {0, 1}), weights);
+    }
+    const Tile upstream = tiles_.stage_input(groups, {0, 1}, box, scratch_[kUpstream]);
+    const Tile input{sweep_.input, scratch_[kInput]};
+    load_tile(kernels_, correlation_.output, region, input);
+    // A block of the input's tile is free for its gradient, once the weights have had it.
+    const View& gradient = sweep_.input_gradient;
+    const Tile result = in_place_ ? Tile{TileLayout(sweep_.job.blocking(), gradient), gradient.data}.from(groups.begin, 0, box.origin)
+                                  : input;
+    if (box.size != listed_size_) {
+      tiles_.list(box.size, input.layout.stride, position_steps_);
+      tiles_.list(box.size, result.layout.stride, position_rows_);
+      listed_size_ = box.size;
+    }
+
+    const Line only_column{0, 0};
+    Product product{.columns = &only_column, .column_count = 1, .a_has_lanes = true,
+                    .prefetch = look_ahead(box_index, groups, region)};
+    const Index tap_run = tiles_.slides() ? correlation_.axes[2].taps : 1;
+    const Index position_run = tiles_.slides() ? box.size[kWidth] : 1;
+    bool finite = true;
+    for (Index group = 0; group < groups.size; group += kernels_.lanes) {
+      const Address sums = piece.weights.at(group, 0);
+      product.a = upstream.at(group, 0).data;
+      product.row_run = tap_run;
+      product.step_run = position_run;
+      multiply(product, input.at(group, 0), sums, tap_rows_, position_steps_, start);
+      std::swap(product.row_run, product.step_run);
+      multiply(product, weights.at(group, 0), result.at(group, 0), position_rows_, taps_, Start::zero);
+      finite &= kernels_.all_finite(sums.data, std::ssize(taps_));
+    }
+    if (piece.bias.data) add_bias(upstream, box.size, piece);
+    if (!in_place_) store_tile(kernels_, gradient, region, result);
+    return finite;
+  }
+
+ private:
+  void multiply(Product product, Address b, Address c, const std::vector<Line>& rows,
+                const std::vector<Step>& steps, Start start) const {
+    product.b = b.data;
+    product.c = c.data;
+    product.rows = rows.data();
+    product.row_count = std::ssize(rows);
+    product.steps = steps.data();
+    product.step_count = std::ssize(steps);
+    product.start = start;
+    kernels_.multiply(product);
+  }
+
+  Prefetch* look_ahead(Index box_index, Range groups, const Region& region) {
+    const Box next = tiles_.grid[std::min(box_index + 1, tiles_.grid.count() - 1)];
+    lookahead_.clear();
+    lookahead_.add(sweep_.input_gradient, region);
+    tiles_.look_ahead_at_input(groups, {0, 1}, next, lookahead_);
+    lookahead_.add(correlation_.output, box_region(groups, {0, 1}, next));
+    return lookahead_.spread_over(2 * std::ssize(position_rows_) * std::ssize(taps_) * ceil_div(groups.size, kernels_.lanes));
+  }
+
+  // The centre tap reads each position of the output's gradient once.
+  void add_bias(const Tile& upstream, const Coordinates& size, const WeightPiece& piece) const {
+    const Address centre = upstream.data + taps_[taps_.size() / 2].a;
+    for_each_position({size[0], size[1], size[2], 1}, [&](const Coordinates& row) {
+      kernels_.sum({.from = (centre + dot(row, upstream.layout.stride)).data,
+                    .terms = size[kWidth],
+                    .term_stride = upstream.layout.stride[kWidth],
+                    .to = piece.bias.data.data,
+                    .vectors = ceil_div(piece.groups.size, kernels_.lanes),
+                    .from_stride = upstream.layout.group_stride,
+                    .to_stride = piece.bias.layout.group_stride});
+    });
+  }
+
+  const Sweep& sweep_;
+  const DirectTiles& tiles_;
+  const Correlation& correlation_;
+  const Kernels& kernels_;
+  const Scratch& scratch_;
+  const bool in_place_;
+  // Each gradient's rows are the other's steps.
+  const std::vector<Step> taps_;
+  std::vector<Line> tap_rows_, position_rows_;
+  std::vector<Step> position_steps_;
+  Coordinates listed_size_{};
+  Lookahead lookahead_;
+};
+
+}  // namespace
+
+bool sweeps_at_once(const Problem& problem) {
+  const auto centred = [](const Axis& axis) {
+    return axis.stride == 1 && axis.input == axis.output && axis.kernel % 2 == 1 &&
+           axis.pad == axis.kernel / 2 * axis.dilation;
+  };
+  return problem.in_channels == 1 && problem.out_channels == 1 && std::ranges::all_of(problem.axes, centred);
+}
+
+bool run_depthwise_backward(const Job& job, const View& weights, const View& input_gradient, int threads) {
+  const Coordinates& size = weights.size;
+  Reduction reduction{.taps = {size[1], size[2], size[3]}, .groups = groups_together(job), .outputs = Split(1, 1), .inputs = Split(1, 1)};
+  const Index groups = reduction.groups.largest();
+  Sweep sweep{job, weights, input_gradient, DirectTiles(job, {groups, 1, 1}, wanted_chunks(job, reduction))};
+  sweep.input = sweep.tiles.output_layout(1);
+  sweep.packed_weights = TileLayout(job.blocking(), groups, 1, size, job.kernels.dtype);
+  reduction.boxes = sweep.tiles.grid.count();
+  reduction.buffers = {sweep.tiles.input.elements, sweep.input.elements, sweep.packed_weights.elements};
+  return run_reduction(job, reduction, threads, [&sweep](const Scratch& scratch) {
+    return std::make_unique<Reducer>(sweep, scratch);
+  });
+}
+
+}  // namespace tileconv::cpu
