@@ -25,6 +25,7 @@ LAYERS = {
     "pointwise, channels last": Case((3, 144, 23, 23), (96, 144, 1, 1), layouts=CHANNELS_LAST),
     "stem": Case((2, 3, 75, 75), (32, 3, 7, 7), 2, 3),
     "depthwise": Case((4, 40, 41, 41), (40, 1, 5, 5), 2, 2, groups=40),
+    "depthwise, one sweep": Case((4, 48, 41, 41), (48, 1, 7, 7), 1, 3, groups=48),
     "narrow groups": Case((2, 80, 30, 30), (80, 4, 3, 3), 1, 1, groups=20, layouts=CHANNELS_LAST),
     "filter": Case((2, 1, 20_000), (1, 1, 33), padding=16),
 }

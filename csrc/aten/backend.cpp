@@ -27,6 +27,10 @@ class CpuBackend final : public Backend {
                        const Call& call) const override {
     cpu::weight_gradient(problem, x, y, w, bias, options(call));
   }
+  bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
+                          const GradientBuffers& gradients, const Call& call) const override {
+    return cpu::try_both_gradients(problem, x, w, y, gradients, options(call));
+  }
   void bias_gradient(const Problem& problem, const void* y, void* bias,
                      const Call& call) const override {
     cpu::bias_gradient(problem, y, bias, options(call));

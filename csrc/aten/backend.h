@@ -43,6 +43,12 @@ class Backend {
                               const void* bias, void* x, const Call& call) const = 0;
   virtual void weight_gradient(const Problem& problem, const void* x, const void* y, void* w,
                                void* bias, const Call& call) const = 0;
+  // Both of the above at once, where that is faster. False if they are still to be run.
+  virtual bool try_both_gradients(const Problem& /*problem*/, const void* /*x*/, const void* /*w*/,
+                                  const void* /*y*/, const GradientBuffers& /*gradients*/,
+                                  const Call& /*call*/) const {
+    return false;
+  }
   virtual void bias_gradient(const Problem& problem, const void* y, void* bias,
                              const Call& call) const = 0;
 

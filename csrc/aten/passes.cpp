@@ -99,6 +99,12 @@ const void* values(const at::Tensor& tensor) {
   return tensor.defined() ? with_storage_checked(tensor).const_data_ptr() : nullptr;
 }
 
+[[noreturn]] void report_no_scratch(const at::Tensor& input, const at::Tensor& weight) {
+  C10_THROW_ERROR(OutOfMemoryError,
+                  c10::str("not enough memory for the scratch of input of size ", input.sizes(),
+                           " and weight of size ", weight.sizes()));
+}
+
 // Chooses who runs one call, and runs its passes if that is us.
 class Runner {
  public:
@@ -152,8 +158,21 @@ class Runner {
                                          call_);
     }
   } catch (const std::bad_alloc&) {
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "not enough memory for the scratch of input of size ",
-                     input.sizes(), " and weight of size ", weight.sizes());
+    report_no_scratch(input, weight);
+  }
+
+  bool try_all_gradients(const at::Tensor& grad_output, const at::Tensor& input,
+                         const at::Tensor& weight, const Gradients& grads) const try {
+    if (transposed_ || problem_.in_channels != 1) return false;
+    const Problem problem = Roles(input, weight, grad_output, false).laid_out(problem_);
+    const Problem results =
+        Roles(grads[kInput], grads[kWeight], grad_output, false).laid_out(problem_);
+    const GradientBuffers buffers{result(grads[kInput]), results.x, result(grads[kWeight]),
+                                  results.w, result(grads[kBias])};
+    return backend_->try_both_gradients(problem, values(input), values(weight), values(grad_output),
+                                        buffers, call_);
+  } catch (const std::bad_alloc&) {
+    report_no_scratch(input, weight);
   }
 
   void sum_channels(const at::Tensor& grad_output, const at::Tensor& sums) const {
@@ -210,6 +229,10 @@ Gradients run_backward(const at::Tensor& grad_output, const at::Tensor& input,
   if (runner.hands_over()) return torch_backward(grad_output, input, weight, geometry, mask);
 
   Gradients grads = empty_gradients(input, weight, geometry, mask);
+  if (mask[kInput] && mask[kWeight] &&
+      runner.try_all_gradients(grad_output, input, weight, grads)) {
+    return grads;
+  }
   // The weight's sweep sums y on the way, but a transposed convolution's y is its input.
   const bool bias_with_weight = mask[kWeight] && !geometry.transposed;
   if (mask[kWeight]) {

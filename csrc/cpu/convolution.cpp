@@ -25,6 +25,10 @@ bool has_no_positions(const Problem& problem, Pass pass) {
                                       : is_empty(problem, problem.out_channels, &Axis::output);
 }
 
+bool may_sweep_at_once(const Problem& problem) {
+  return sweeps_at_once(problem) && !has_no_positions(problem, Pass::input_gradient);
+}
+
 // Winograd's rounding noise would leak along a sequence, from its future into its past.
 bool winograd_allowed(const Problem& problem, const Options& options) {
   return options.algorithm != Algorithm::direct && problem.rank > 1;
@@ -82,6 +86,10 @@ Plan plan(const Problem& problem, Pass pass, const Options& options) {
   Plan result = driver_for(choice.family, pass).describe(job);
   result.family = choice.family;
   result.reason = reason_for(choice, job, pass, winograd_allowed(problem, options));
+  if (pass == Pass::input_gradient && may_sweep_at_once(problem) &&
+      choice.family == Family::depthwise) {
+    result.reason += "; the weight gradient, if wanted too, comes from the same sweep";
+  }
   return result;
 }
 
@@ -120,18 +128,20 @@ void weight_gradient(const Problem& problem, const void* x, const void* y, void*
 
 bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
                         const GradientBuffers& gradients, const Options& options) {
-  // simplified() merges axes without a kernel, and might do so for x but not for its gradient.
-  const auto has_halo = [](const Axis& axis) { return axis.kernel > 1 || axis.input == 1; };
-  if (!sweeps_at_once(problem) || !std::ranges::all_of(problem.axes, has_halo) || has_no_positions(problem, Pass::input_gradient)) return false;
+  if (!may_sweep_at_once(problem)) return false;
   Problem summed = problem;
   summed.w = gradients.w_strides;
-  Job job = make_job(summed, Pass::input_gradient, operands_of(problem, x, gradients.w, y, gradients.bias), options);
-  if (choose_for(job, problem, Pass::input_gradient, options, false).family != Family::depthwise) return false;
+  Job job = make_job(summed, Pass::input_gradient,
+                     operands_of(problem, x, gradients.w, y, gradients.bias), options);
+  if (choose_for(job, problem, Pass::input_gradient, options, false).family != Family::depthwise)
+    return false;
   job.cycles *= 2;
   Problem written = problem;
   written.x = gradients.x_strides;
   written = simplified(written);
-  return run_depthwise_backward(job, weight_view(written, {w, problem.dtype}), x_view(written, {gradients.x, problem.dtype}), threads_for(job.cycles, options.threads));
+  return run_depthwise_backward(job, weight_view(written, {w, problem.dtype}),
+                                x_view(written, {gradients.x, problem.dtype}),
+                                threads_for(job.cycles, options.threads));
 }
 
 void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options) {

@@ -42,8 +42,8 @@ void weight_gradient(const Problem& problem, const void* x, const void* y, void*
 // The same sums alone. It reads y's sizes and strides from the problem, and nothing of x or w.
 void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options);
 
-// What input_gradient and weight_gradient write, in one sweep, for the layers where that pays. If it
-// returns false, call those two instead.
+// What input_gradient and weight_gradient write, in one sweep, for the layers where that pays. If
+// it returns false, call those two instead.
 bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
                         const GradientBuffers& gradients, const Options& options);
 

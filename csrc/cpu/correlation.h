@@ -21,6 +21,10 @@ struct PhasedAxis {
   Index phase_count() const { return static_cast<Index>(phases.size()); }
   Index length() const { return phases[0].axis.output; }  // No other phase is longer.
   Index stride() const { return phases[0].axis.stride; }
+  // Neighbouring outputs, and neighbouring taps, read neighbouring inputs.
+  bool dense() const {
+    return taps > 1 && phase_count() == 1 && stride() == 1 && phases[0].axis.dilation == 1;
+  }
 };
 
 // Where a tap of output 0 reads the input.

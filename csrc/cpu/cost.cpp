@@ -19,6 +19,8 @@ constexpr double kElementCycles = 2;
 constexpr double kPackCycles = 3;
 // For each vector of a register tile, whatever its number of steps.
 constexpr double kFinishCycles = 4;
+// An FMA under a sliding window, where 1 stands for those of a full register tile.
+constexpr double kSlidingCycles = 0.9;
 // An unaligned vector, in aligned loads.
 constexpr double kUnalignedLoad = 2;
 // With lanes across positions: both operands of a weight gradient stream from L2, each box adds up
@@ -114,8 +116,9 @@ struct Model {
     const double outputs = blocks_of(correlation.output);
     if (lanes != Lanes::positions) {
       const double rows = reduces ? std::max(1.0, terms) : positions;
-      return positions * terms * fma_cycles(rows, outputs, 1, 1) + rows * phases * kFinishCycles +
-             terms * kPackCycles;
+      const bool slides = lanes == Lanes::groups && outputs == 1 && correlation.axes[2].dense();
+      return positions * terms * (slides ? kSlidingCycles : fma_cycles(rows, outputs, 1, 1)) +
+             rows * phases * kFinishCycles + terms * kPackCycles;
     }
     const double vectors = vectors_of_positions();
     const double load = correlation.axes[2].taps > 1 ? kUnalignedLoad : 1;

@@ -1,6 +1,6 @@
-// The input gradient stages the output's gradient with its halo. The weight gradient can use the same
-// tile, if it sums over the positions of the input instead of the output's. At the border, it then
-// multiplies inputs by zeros that no window holds, so a result that isn't finite is refused.
+// The input gradient stages the output's gradient with its halo. The weight gradient can use the
+// same tile, if it sums over the positions of the input instead of the output's. At the border, it
+// then multiplies inputs by zeros that no window holds, so a result that isn't finite is refused.
 #include "cpu/depthwise_backward.h"
 
 #include <algorithm>
@@ -41,15 +41,18 @@ class Reducer final : public BoxReducer {
     const Region region = box_region(groups, {0, 1}, box);
     const Tile weights{sweep_.packed_weights, scratch_[kWeights]};
     if (start == Start::zero) {
-      load_tile(kernels_, sweep_.weights, weight_region(sweep_.weights, groups, {0, 1}, {0, 1}), weights);
+      load_tile(kernels_, sweep_.weights, weight_region(sweep_.weights, groups, {0, 1}, {0, 1}),
+                weights);
     }
     const Tile upstream = tiles_.stage_input(groups, {0, 1}, box, scratch_[kUpstream]);
     const Tile input{sweep_.input, scratch_[kInput]};
     load_tile(kernels_, correlation_.output, region, input);
     // A block of the input's tile is free for its gradient, once the weights have had it.
     const View& gradient = sweep_.input_gradient;
-    const Tile result = in_place_ ? Tile{TileLayout(sweep_.job.blocking(), gradient), gradient.data}.from(groups.begin, 0, box.origin)
-                                  : input;
+    const Tile result = in_place_
+                            ? Tile{TileLayout(sweep_.job.blocking(), gradient), gradient.data}.from(
+                                  groups.begin, 0, box.origin)
+                            : input;
     if (box.size != listed_size_) {
       tiles_.list(box.size, input.layout.stride, position_steps_);
       tiles_.list(box.size, result.layout.stride, position_rows_);
@@ -57,7 +60,9 @@ class Reducer final : public BoxReducer {
     }
 
     const Line only_column{0, 0};
-    Product product{.columns = &only_column, .column_count = 1, .a_has_lanes = true,
+    Product product{.columns = &only_column,
+                    .column_count = 1,
+                    .a_has_lanes = true,
                     .prefetch = look_ahead(box_index, groups, region)};
     const Index tap_run = tiles_.slides() ? correlation_.axes[2].taps : 1;
     const Index position_run = tiles_.slides() ? box.size[kWidth] : 1;
@@ -69,7 +74,8 @@ class Reducer final : public BoxReducer {
       product.step_run = position_run;
       multiply(product, input.at(group, 0), sums, tap_rows_, position_steps_, start);
       std::swap(product.row_run, product.step_run);
-      multiply(product, weights.at(group, 0), result.at(group, 0), position_rows_, taps_, Start::zero);
+      multiply(product, weights.at(group, 0), result.at(group, 0), position_rows_, taps_,
+               Start::zero);
       finite &= kernels_.all_finite(sums.data, std::ssize(taps_));
     }
     if (piece.bias.data) add_bias(upstream, box.size, piece);
@@ -96,7 +102,8 @@ class Reducer final : public BoxReducer {
     lookahead_.add(sweep_.input_gradient, region);
     tiles_.look_ahead_at_input(groups, {0, 1}, next, lookahead_);
     lookahead_.add(correlation_.output, box_region(groups, {0, 1}, next));
-    return lookahead_.spread_over(2 * std::ssize(position_rows_) * std::ssize(taps_) * ceil_div(groups.size, kernels_.lanes));
+    return lookahead_.spread_over(2 * std::ssize(position_rows_) * std::ssize(taps_) *
+                                  ceil_div(groups.size, kernels_.lanes));
   }
 
   // The centre tap reads each position of the output's gradient once.
@@ -131,21 +138,30 @@ class Reducer final : public BoxReducer {
 
 bool sweeps_at_once(const Problem& problem) {
   const auto centred = [](const Axis& axis) {
+    // simplified() merges axes without a kernel, and might do so for x but not for its gradient.
+    if (axis.kernel == 1 && axis.input > 1) return false;
     return axis.stride == 1 && axis.input == axis.output && axis.kernel % 2 == 1 &&
            axis.pad == axis.kernel / 2 * axis.dilation;
   };
-  return problem.in_channels == 1 && problem.out_channels == 1 && std::ranges::all_of(problem.axes, centred);
+  return problem.in_channels == 1 && problem.out_channels == 1 &&
+         std::ranges::all_of(problem.axes, centred);
 }
 
-bool run_depthwise_backward(const Job& job, const View& weights, const View& input_gradient, int threads) {
+bool run_depthwise_backward(const Job& job, const View& weights, const View& input_gradient,
+                            int threads) {
   const Coordinates& size = weights.size;
-  Reduction reduction{.taps = {size[1], size[2], size[3]}, .groups = groups_together(job), .outputs = Split(1, 1), .inputs = Split(1, 1)};
+  Reduction reduction{.taps = {size[1], size[2], size[3]},
+                      .groups = groups_together(job),
+                      .outputs = Split(1, 1),
+                      .inputs = Split(1, 1)};
   const Index groups = reduction.groups.largest();
-  Sweep sweep{job, weights, input_gradient, DirectTiles(job, {groups, 1, 1}, wanted_chunks(job, reduction))};
+  Sweep sweep{job, weights, input_gradient,
+              DirectTiles(job, {groups, 1, 1}, wanted_chunks(job, reduction))};
   sweep.input = sweep.tiles.output_layout(1);
   sweep.packed_weights = TileLayout(job.blocking(), groups, 1, size, job.kernels.dtype);
   reduction.boxes = sweep.tiles.grid.count();
-  reduction.buffers = {sweep.tiles.input.elements, sweep.input.elements, sweep.packed_weights.elements};
+  reduction.buffers = {sweep.tiles.input.elements, sweep.input.elements,
+                       sweep.packed_weights.elements};
   return run_reduction(job, reduction, threads, [&sweep](const Scratch& scratch) {
     return std::make_unique<Reducer>(sweep, scratch);
   });

@@ -57,7 +57,9 @@ struct Tiling {
   Staging weights_staging = Staging::local;
 
  private:
-  Index output_elements() const { return output.elements * (job.by_position() ? volume(phases) : 1); }
+  Index output_elements() const {
+    return output.elements * (job.by_position() ? volume(phases) : 1);
+  }
   void lay_out_weights();
 };
 
@@ -65,10 +67,12 @@ Index choose_chunk(const Job& job) {
   const Correlation& correlation = job.correlation;
   const Blocking blocks = input_blocking(job.lanes, job.kernels.lanes, correlation.input);
   const Index taps = std::max<Index>(1, correlation.taps());
-  Index most = std::min(kChunkSteps * volume(correlation.phase_counts()), kChunkStepsOfAllPhases) / taps;
+  Index most =
+      std::min(kChunkSteps * volume(correlation.phase_counts()), kChunkStepsOfAllPhases) / taps;
   if (blocks.across_groups) most = std::min(most, kChunkChannelsOfGroups);
   most = std::min(most, blocks.lanes > 1 ? kChunkSteps : kChunkPlanes);
-  return std::max<Index>(1, Split(correlation.input.channels, blocks.channel_unit(), most).largest());
+  return std::max<Index>(1,
+                         Split(correlation.input.channels, blocks.channel_unit(), most).largest());
 }
 
 Tiling::Tiling(const Job& job)
@@ -81,7 +85,8 @@ Tiling::Tiling(const Job& job)
       outputs(correlation.output.channels, slice),
       tiles(job, {groups.largest(), chunk, slice}, 1),
       output_in_place(tiles.usable_in_place(correlation.output)),
-      output(output_in_place ? TileLayout(job.blocking(), correlation.output) : tiles.output_layout(slice)),
+      output(output_in_place ? TileLayout(job.blocking(), correlation.output)
+                             : tiles.output_layout(slice)),
       bias(job.blocking(), groups.largest(), slice, {1, 1, 1, 1}, job.kernels.dtype) {
   if (carries_sums() && !output_in_place) {
     const Index slices = kCarriedBytes / (output_elements() * job.element_bytes());
@@ -112,7 +117,8 @@ void Tiling::lay_out_weights() {
     return layout;
   };
   weights = lay_out(view.groups, view.channels, view.size[0]);
-  if (tiles.grid.count() >= kBoxesToShare && weights.elements * job.element_bytes() <= kSharedBytes) {
+  if (tiles.grid.count() >= kBoxesToShare &&
+      weights.elements * job.element_bytes() <= kSharedBytes) {
     weights_staging = Staging::shared;
   } else {
     weights = lay_out(groups.largest(), slice, chunk);
@@ -140,8 +146,8 @@ std::vector<Phase> list_phases(const Tiling& tiling) {
   std::vector<Phase> phases;
   phases.reserve(volume(tiling.phases));
   for_each_position(tiling.phases, [&](const Coordinates& index) {
-    const std::vector<Step> taps =
-        tiling.tiles.halo.tap_offsets(tiling.correlation, index, tiling.tiles.input, tiling.weights);
+    const std::vector<Step> taps = tiling.tiles.halo.tap_offsets(
+        tiling.correlation, index, tiling.tiles.input, tiling.weights);
     std::vector<Step> steps;
     steps.reserve(tiling.chunk * taps.size());
     for (Index channel = 0; channel < tiling.chunk; ++channel) {
@@ -181,7 +187,8 @@ class Worker {
     Index done = 0;
     do {  // Without input channels, the output still gets its bias.
       const Range chunk{done, std::min(tiling_.chunk, channels - done)};
-      const Tile input = tiling_.tiles.stage_input(task_.groups, chunk, task_.box, scratch_[kInput]);
+      const Tile input =
+          tiling_.tiles.stage_input(task_.groups, chunk, task_.box, scratch_[kInput]);
       for_each_slice(outputs, tiling_.slice, [&](Range slice) {
         const Tile output = output_tile(slice, slice.begin - outputs.begin);
         const Tile weights = stage_weights(slice, chunk);
@@ -285,8 +292,8 @@ class Worker {
                         .steps = phase.steps.data(),
                         .step_count = chunk.size * phase.taps,
                         .a_has_lanes = blocks.across_groups,
-.row_run = slides ? listed_size_[kWidth] : 1,
-.step_run = slides ? correlation_.axes[2].taps : 1,
+                        .row_run = slides ? listed_size_[kWidth] : 1,
+                        .step_run = slides ? correlation_.axes[2].taps : 1,
                         .start = start,
                         .bias = bias.at(group, 0).data,
                         .bias_stride = bias.layout.channel_stride,

@@ -43,12 +43,15 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
   const Index taps = correlation.taps();
   const Index group_unit = job.blocking().group_unit();
   const Index input_unit = input_blocking(job.lanes, vector, correlation.input).channel_unit();
-  const Index most_inputs = std::min(kSliceRows / taps, 2 * kSliceChannels / std::max<Index>(2, group_unit));
+  const Index most_inputs =
+      std::min(kSliceRows / taps, 2 * kSliceChannels / std::max<Index>(2, group_unit));
   slice = std::max<Index>(1, Split(correlation.input.channels, input_unit, most_inputs).largest());
   rows_at_once = job.by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
 
   const Index output_unit = job.lanes == Lanes::channels ? vector : job.kernels.tile_columns;
-  const Index most_outputs = job.by_position() ? std::min(kMostSumVectors / rows_at_once, kSliceChannels) : kMostOutputs / group_unit;
+  const Index most_outputs = job.by_position()
+                                 ? std::min(kMostSumVectors / rows_at_once, kSliceChannels)
+                                 : kMostOutputs / group_unit;
   reduction.taps = {correlation.axes[0].taps, correlation.axes[1].taps, correlation.axes[2].taps};
   reduction.groups = groups_together(job);
   split_weights(job, output_unit, most_outputs, round_up(ceil_div(kLeastRows, taps), input_unit),
@@ -56,10 +59,12 @@ Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
 
   // A product passes over the outputs once, so they need not all stay in L2.
   const Index outputs = reduction.outputs.largest();
-  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kSliceChannels)}, wanted_chunks(job, reduction));
+  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kSliceChannels)},
+                      wanted_chunks(job, reduction));
   output = tiles.output_layout(outputs);
   reduction.boxes = tiles.grid.count();
-  reduction.buffers = {tiles.input.elements, output.elements, job.by_position() ? outputs * rows_at_once * vector : 0};
+  reduction.buffers = {tiles.input.elements, output.elements,
+                       job.by_position() ? outputs * rows_at_once * vector : 0};
 }
 
 class Reducer final : public BoxReducer {
@@ -149,8 +154,7 @@ class Reducer final : public BoxReducer {
     if (!tiling_.job.by_position()) {
       return add_to_bias(kernels_, output_, volume(size), piece.groups.size, channels, piece.bias);
     }
-    const Index vectors =
-        ceil_div(steps_.back().b, kernels_.lanes) + 1;
+    const Index vectors = ceil_div(steps_.back().b, kernels_.lanes) + 1;
     const Tile lanes{TileLayout({.across_groups = true, .lanes = kernels_.lanes}, 1, channels,
                                 {1, 1, 1, 1}, kernels_.dtype),
                      scratch_[kLaneSums]};
@@ -176,8 +180,8 @@ class Reducer final : public BoxReducer {
                     .steps = steps_.data(),
                     .step_count = std::ssize(steps_),
                     .a_has_lanes = tiling_.job.lanes != Lanes::channels,
-.row_run = slides ? correlation_.axes[2].taps : 1,
-.step_run = slides ? listed_size_[kWidth] : 1,
+                    .row_run = slides ? correlation_.axes[2].taps : 1,
+                    .step_run = slides ? listed_size_[kWidth] : 1,
                     .start = start,
                     .prefetch = prefetch};
     if (!tiling_.job.by_position()) {
@@ -194,9 +198,8 @@ class Reducer final : public BoxReducer {
       kernels_.multiply(product);
       for (Index channel = 0; channel < outputs; ++channel) {
         const Address vectors = lane_sums + columns_[channel].out;
- finite &= kernels_.all_finite(vectors.data, some.size);
- kernels_.add_lanes(vectors.data,
-                                     (sums.at(0, channel) + some.begin).data, some.size);
+        finite &= kernels_.all_finite(vectors.data, some.size);
+        kernels_.add_lanes(vectors.data, (sums.at(0, channel) + some.begin).data, some.size);
       }
     });
     return finite;

@@ -31,7 +31,8 @@ Split groups_together(const Job& job) {
   const bool interleaved = input.channels_last() || output.channels_last();
   const Index channels = std::min(interleaved ? kInterleavedChannels : kPlanarChannels,
                                   static_cast<Index>(kTileBytes / bytes));
-  return {output.groups, job.blocking().group_unit(), channels / std::max(input.channels, output.channels)};
+  return {output.groups, job.blocking().group_unit(),
+          channels / std::max(input.channels, output.channels)};
 }
 
 Blocking input_blocking(Lanes lanes, Index vector, const View& input) {
@@ -45,12 +46,17 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
   const Index vector = job.kernels.lanes;
   const bool by_position = job.by_position();
   const Blocking input_blocks = input_blocking(job.lanes, vector, correlation.input);
-  const Index input_lanes = round_up(groups_, input_blocks.group_unit()) * round_up(contents.inputs, input_blocks.channel_unit());
-  const Index output_lanes = job.lanes_for({0, groups_}, {0, contents.outputs}) * volume(correlation.phase_counts());
+  const Index input_lanes = round_up(groups_, input_blocks.group_unit()) *
+                            round_up(contents.inputs, input_blocks.channel_unit());
+  const Index output_lanes =
+      job.lanes_for({0, groups_}, {0, contents.outputs}) * volume(correlation.phase_counts());
   const Index staged_bytes = (input_lanes + (by_position ? output_lanes : 0)) * job.element_bytes();
-  const Index own_bytes = by_position ? kTileBytes / kMostListed / vector
-                                      : std::max(output_lanes * job.element_bytes(), kTileBytes / kMostListed);
-  const auto staged = [&](const Coordinates& box) { return Halo::size_at_most(correlation, box, by_position); };
+  const Index own_bytes =
+      by_position ? kTileBytes / kMostListed / vector
+                  : std::max(output_lanes * job.element_bytes(), kTileBytes / kMostListed);
+  const auto staged = [&](const Coordinates& box) {
+    return Halo::size_at_most(correlation, box, by_position);
+  };
 
   // Planar rows are cut at whole vectors, unless a huge dilated kernel makes even one too large.
   if (by_position || (job.planar() && correlation.pointwise())) {
@@ -77,34 +83,34 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
 
 TileLayout DirectTiles::output_layout(Index channels) const {
   const Kernels& kernels = job_->kernels;
-  return {job_->blocking(), groups_, channels, output_size_, kernels.dtype, job_->by_position() ? kernels.lanes : 0};
+  return {job_->blocking(), groups_,       channels,
+          output_size_,     kernels.dtype, job_->by_position() ? kernels.lanes : 0};
 }
 
 bool DirectTiles::usable_in_place(const View& view) const {
   const Index vector = job_->kernels.lanes;
   if (!job_->has_compute_type(view)) return false;
   if (job_->lanes == Lanes::groups) return view.group_stride == 1 && view.groups % vector == 0;
-  if (job_->lanes == Lanes::channels) return view.channel_stride == 1 && view.channels % vector == 0;
+  if (job_->lanes == Lanes::channels)
+    return view.channel_stride == 1 && view.channels % vector == 0;
   return view.stride[kWidth] == 1 && view.size[kWidth] % vector == 0 && width_unit_ == vector &&
          job_->correlation.axes[2].phase_count() == 1;
-}
-
-bool DirectTiles::slides() const {
-  const PhasedAxis& width = job_->correlation.axes[2];
-  return job_->lanes == Lanes::groups && width.taps > 1 && width.phase_count() == 1 && width.stride() == 1 &&
-         width.phases[0].axis.dilation == 1;
 }
 
 Tile DirectTiles::stage_input(Range groups, Range channels, const Box& box, Address buffer) const {
   const View& view = job_->correlation.input;
   if (input_in_place_) return Tile{input, view.data}.from(groups.begin, channels.begin, box.origin);
   const Tile tile{input, buffer};
-  halo.for_each_region(groups, channels, box, [&](const Region& region) { load_tile(job_->kernels, view, region, tile); });
+  halo.for_each_region(groups, channels, box,
+                       [&](const Region& region) { load_tile(job_->kernels, view, region, tile); });
   return tile;
 }
 
-void DirectTiles::look_ahead_at_input(Range groups, Range channels, const Box& box, Lookahead& lookahead) const {
-  halo.for_each_region(groups, channels, box, [&](const Region& region) { lookahead.add(job_->correlation.input, region); });
+void DirectTiles::look_ahead_at_input(Range groups, Range channels, const Box& box,
+                                      Lookahead& lookahead) const {
+  halo.for_each_region(groups, channels, box, [&](const Region& region) {
+    lookahead.add(job_->correlation.input, region);
+  });
 }
 
 }  // namespace tileconv::cpu

@@ -12,8 +12,8 @@ namespace tileconv::cpu {
 // tile would be mostly halo.
 Split groups_together(const Job& job);
 
-// How the input is blocked. One that is only broadcast keeps the order of its tensor, which spares a
-// transposition.
+// How the input is blocked. One that is only broadcast keeps the order of its tensor, which spares
+// a transposition.
 Blocking input_blocking(Lanes lanes, Index vector, const View& input);
 
 class DirectTiles {
@@ -31,17 +31,20 @@ class DirectTiles {
   bool usable_in_place(const View& view) const;
 
   Tile stage_input(Range groups, Range channels, const Box& box, Address buffer) const;
-  void look_ahead_at_input(Range groups, Range channels, const Box& box, Lookahead& lookahead) const;
+  void look_ahead_at_input(Range groups, Range channels, const Box& box,
+                           Lookahead& lookahead) const;
 
-  // Lists the positions of a box, or its vectors of them: where each is in the input and the output.
+  // Lists the positions of a box, or its vectors of them: where each is in the input and the
+  // output.
   template <class Pair>
-  void list(const Coordinates& size, const Coordinates& output_stride, std::vector<Pair>& offsets) const {
+  void list(const Coordinates& size, const Coordinates& output_stride,
+            std::vector<Pair>& offsets) const {
     list_positions(size, scaled(input.stride, halo.advance()), output_stride,
                    job_->by_position() ? job_->kernels.lanes : 1, offsets);
   }
 
-  // Whether neighbouring positions and taps of a row read neighbouring vectors of the input.
-  bool slides() const;
+  // Whether a product's rows and steps come in runs: see Product::row_run.
+  bool slides() const { return job_->lanes == Lanes::groups && job_->correlation.axes[2].dense(); }
 
   Grid grid;
   Halo halo;

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdio>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -38,6 +39,47 @@ void check_case(Random& random, const Problem& p, Pass pass, cpu::Options option
     throw std::runtime_error("the bits depend on the threads");
   }
   c.check(winograd);
+}
+
+// For a depthwise layer that keeps its size. False if the sweep declined.
+bool check_both_gradients(Random& random, const Problem& p, cpu::Options options) {
+  PassCase c(random, p, Pass::weight_gradient, random_values(random));
+  Problem results = p;
+  lay_out_randomly(random, results, Pass::input_gradient);
+  Operand w(p.dtype, shape_of_w(results), true);
+  Operand x_gradient(p.dtype, shape_of_x(results), true);
+  w.fill(random, c.values, false);
+  Problem reference = results;
+  reference.y = p.y;
+  for_each_term(reference, [&](Index i, Index j, Index k) { x_gradient.add(i, c.y[k] * w[j]); });
+  Problem operands = p;
+  operands.w = results.w;
+  const GradientBuffers buffers{x_gradient.data(), results.x, c.w.data(), p.w, c.bias.data()};
+  const auto run = [&](int threads) {
+    options.threads = threads;
+    const bool done =
+        cpu::try_both_gradients(operands, c.x.data(), w.data(), c.y.data(), buffers, options);
+    return done
+               ? std::optional(std::tuple(x_gradient.snapshot(), c.w.snapshot(), c.bias.snapshot()))
+               : std::nullopt;
+  };
+  const auto alone = run(1);
+  if (alone != run(random.pick({2, 3, 16})))
+    throw std::runtime_error("the sweep depends on the threads");
+  if (!alone) return false;
+  c.check();
+  x_gradient.check(c.values, c.bound, false);
+  return true;
+}
+
+Problem centred(Random& random, Problem problem) {
+  problem.in_channels = problem.out_channels = 1;
+  for (Axis& axis : problem.axes) {
+    const Index kernel = axis.input > 1 ? std::max<Index>(3, axis.kernel | 1) : 1;
+    axis = {axis.input, axis.input, kernel, 1, axis.dilation, kernel / 2 * axis.dilation};
+  }
+  lay_out_randomly(random, problem, Pass::weight_gradient);
+  return problem;
 }
 
 std::string current_case;
@@ -77,6 +119,12 @@ int run_cases(Index count, Index first_seed) {
                    "; " + plan.reason + "\n";
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
+      if (plan.family == Family::depthwise && pass == Pass::weight_gradient) {
+        problem = centred(random, problem);
+        current_case += "then both gradients of " + describe(problem) + "\n";
+        if (work_of(problem) <= most_work && check_both_gradients(random, problem, options))
+          ++seen["one sweep"];
+      }
     } catch (const std::runtime_error& error) {
       ++failures;
       std::printf("%s: %s", error.what(), current_case.c_str());

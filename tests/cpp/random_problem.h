@@ -124,9 +124,7 @@ inline Problem random_shape(Random& random) {
   return problem;
 }
 
-inline Problem random_problem(Random& random, Pass pass, double most_work) {
-  Problem problem = random_shape(random);
-  while (work_of(problem) > most_work) problem = random_shape(random);
+inline void lay_out_randomly(Random& random, Problem& problem, Pass pass) {
   const auto any_order = [&] {
     return random.pick(
         {Order::planar, Order::planar, Order::interleaved, Order::interleaved, Order::shuffled});
@@ -146,6 +144,12 @@ inline Problem random_problem(Random& random, Pass pass, double most_work) {
   const ActivationStrides w = strides(groups * problem.out_channels, problem.in_channels,
                                       &Axis::kernel, Pass::weight_gradient);
   problem.w = {w.batch * problem.out_channels, w.batch, w.channel, w.space};
+}
+
+inline Problem random_problem(Random& random, Pass pass, double most_work) {
+  Problem problem = random_shape(random);
+  while (work_of(problem) > most_work) problem = random_shape(random);
+  lay_out_randomly(random, problem, pass);
   return problem;
 }
 

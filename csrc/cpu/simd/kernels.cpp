@@ -17,10 +17,12 @@ constexpr Index kStepBlock = 288;
 template <class T>
 void multiply(const Product& product) {
   if (product.row_count == 0 || product.column_count == 0) return;
-  const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows && product.step_run >= kLeastSlidingSteps;
+  const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows &&
+                      product.step_run >= kLeastSlidingSteps;
   const Index run = product.step_run;
   const bool long_runs = run > kStepBlock;
-  const EvenPieces pieces = long_runs ? EvenPieces(run, kStepBlock) : EvenPieces(product.step_count / run, kStepBlock / run);
+  const EvenPieces pieces = long_runs ? EvenPieces(run, kStepBlock)
+                                      : EvenPieces(product.step_count / run, kStepBlock / run);
   Product block = product;
   Index done = 0;
   do {  // Without steps, c still gets its start.
@@ -64,7 +66,8 @@ void add_lanes(const void* vectors, void* to, Index count) {
 template <class T>
 bool all_finite(const void* vectors, Index count) {
   Vector<T> zeros{};
-  for (Index i = 0; i < count; ++i) zeros += load(static_cast<const T*>(vectors) + i * kLanes<T>) * T{0};
+  for (Index i = 0; i < count; ++i)
+    zeros += load(static_cast<const T*>(vectors) + i * kLanes<T>) * T{0};
   return sum_of_lanes<T>(zeros) == 0;
 }
 

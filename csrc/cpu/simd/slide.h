@@ -1,6 +1,7 @@
 // A Product whose rows and steps both run along `a`, as a depthwise layer's positions and taps do.
 // Neighbouring steps then read nearly the same vectors, so a window of them slides through the
-// registers: two loads a step, where the micro-kernel needs one for each row. The sums are the same.
+// registers: two loads a step, where the micro-kernel needs one for each row. The sums are the
+// same.
 #pragma once
 
 #include <utility>
@@ -48,7 +49,8 @@ void slide_tile(const Product& product, Index first_row) {
   TILECONV_UNROLL
   for (int r = 0; r < kRows; ++r) {
     T* const to = c + rows[r].out;
-    store(to, start == Start::zero ? sums[r] : sums[r] + (start == Start::previous ? load(to) : bias));
+    store(to,
+          start == Start::zero ? sums[r] : sums[r] + (start == Start::previous ? load(to) : bias));
   }
 }
 
@@ -57,7 +59,8 @@ void slide_block(const Product& product, std::integer_sequence<int, kIndex...> /
   static constexpr void (*kTable[])(const Product&, Index) = {slide_tile<T, kIndex + 1>...};
   const EvenPieces rows(product.row_run, kMostSlidingRows);
   for (Index run = 0; run < product.row_count; run += product.row_run) {
-    for (Index r = 0; r < product.row_run; r += rows.at(r)) kTable[rows.at(r) - 1](product, run + r);
+    for (Index r = 0; r < product.row_run; r += rows.at(r))
+      kTable[rows.at(r) - 1](product, run + r);
   }
 }
 
