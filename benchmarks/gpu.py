@@ -84,11 +84,15 @@ def test(options: argparse.Namespace) -> bool:
     """The primitives and kernels without torch, and then every Python test that takes a device."""
     files = []
     for path in sorted(ROOT.glob("tests/test_*.py")):
+        if "device" not in path.read_text():  # Its imports then need not be installed.
+            continue
         if missing := [name for name in NEEDS.get(path.name, []) if find_spec(name) is None]:
             print(f"Leaving out {path.name}, which needs {', '.join(missing)}.")
         else:
             files.append(path.relative_to(ROOT))
-    pytest = [sys.executable, "-m", "pytest", "-o", "pythonpath=", "-k", "cuda", "--tb=short"]
+    # The project's own path would put python/ ahead of this build.
+    pytest = [sys.executable, "-m", "pytest", "-o", "pythonpath=benchmarks", "-k", "cuda"]
+    pytest += ["--tb=short", "--continue-on-collection-errors"]
     return all([run(NATIVE_TESTS), run(*pytest, *files)])
 
 
