@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 import tileconv
 
+RUNS_ON_GPU = torch.cuda.is_available() and tileconv._C.has_cuda_kernels()
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
@@ -15,7 +17,7 @@ def seed():
     torch.default_generator.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=["cpu", "cuda"] if RUNS_ON_GPU else ["cpu"])
 def device(request):
     """Each device of this host. On a GPU, nothing is handed over to torch, or done in TF32."""
     if request.param == "cpu":

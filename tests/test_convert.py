@@ -148,6 +148,12 @@ def test_a_subclass_keeps_its_behaviour_and_is_sped_up(cls):
     assert type(tileconv.revert(ours)) is cls
 
 
+def test_a_converted_subclass_and_its_original_script_side_by_side():
+    stock, ours = map(torch.jit.script, twins(Standardized(3, 4, 3)))
+    assert_same_step(ours, stock, images())
+    assert "tileconv::" not in str(stock.inlined_graph)
+
+
 def test_a_whole_pickled_model_loads_in_a_new_process(tmp_path):
     stock, ours = twins(nn.Sequential(Standardized(3, 3, 3), small_network()))
     torch.save([ours, stock], tmp_path / "models.pt")
