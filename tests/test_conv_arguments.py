@@ -222,6 +222,5 @@ def test_running_out_of_memory_is_an_ordinary_error():
             lambda: tileconv.conv1d(long, fake(1, 1, 1), stride=2**34).sum().backward(),
         ]:
             fails_with(2**28, request, "memory")
-        """,
-        timeout=60,
+        """
     )
