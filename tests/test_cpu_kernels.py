@@ -20,6 +20,7 @@ LAYERS = {
     "winograd, large weights": Case((2, 272, 9, 9), (272, 272, 3, 3), padding=1),
     "winograd, dilated": Case((1, 64, 37, 37), (64, 64, 3, 3), 1, 2, 2, layouts=CHANNELS_LAST),
     "winograd, 3-D": Case((1, 32, 7, 16, 16), (32, 32, 3, 3, 3), padding=1),
+    "wide dilation": Case((2, 80, 33, 33), (48, 80, 3, 3), 1, 12, 12, layouts=CHANNELS_LAST),
     "transposed": Case((4, 96, 10, 10), (96, 64, 4, 4), 2, 1, transposed=True),
     "pointwise": Case((3, 200, 24, 24), (72, 200, 1, 1)),
     "pointwise, channels last": Case((3, 144, 23, 23), (96, 144, 1, 1), layouts=CHANNELS_LAST),

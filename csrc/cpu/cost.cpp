@@ -4,6 +4,7 @@
 
 #include "cpu/halo.h"
 #include "cpu/winograd_tiles.h"
+#include "cpu/zones.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -117,7 +118,8 @@ struct Model {
     if (lanes != Lanes::positions) {
       const double rows = reduces ? std::max(1.0, terms) : positions;
       const bool slides = lanes == Lanes::groups && outputs == 1 && correlation.axes[2].dense();
-      return positions * terms * (slides ? kSlidingCycles : fma_cycles(rows, outputs, 1, 1)) +
+      return positions * terms * share_of_terms(correlation, lanes) *
+                 (slides ? kSlidingCycles : fma_cycles(rows, outputs, 1, 1)) +
              rows * phases * kFinishCycles + terms * kPackCycles;
     }
     const double vectors = vectors_of_positions();

@@ -9,6 +9,7 @@
 #include "cpu/direct_tiles.h"
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
+#include "cpu/zones.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -130,37 +131,55 @@ BufferSizes Tiling::thread_sizes() const {
           output_elements(), bias.elements};
 }
 
-struct Phase {
-  Coordinates index;
+// Outputs that sum over the same taps: a phase, or a zone of it.
+struct Zone {
+  Coordinates phase;
+  Box outputs;
   Index taps;
   std::vector<Step> steps;  // Channel by channel, so a short chunk uses their beginning.
 };
 
 struct Shared {
   Tiling tiling;
-  std::vector<Phase> phases;
+  std::vector<Zone> zones;
   Address weights;  // Unless each task packs its own.
 };
 
-std::vector<Phase> list_phases(const Tiling& tiling) {
-  std::vector<Phase> phases;
-  phases.reserve(volume(tiling.phases));
-  for_each_position(tiling.phases, [&](const Coordinates& index) {
-    const std::vector<Step> taps = tiling.tiles.halo.tap_offsets(
-        tiling.correlation, index, tiling.tiles.input, tiling.weights);
-    std::vector<Step> steps;
-    steps.reserve(tiling.chunk * taps.size());
-    for (Index channel = 0; channel < tiling.chunk; ++channel) {
-      const Index in_input = tiling.tiles.input.offset(0, channel);
-      const Index in_weights = channel * tiling.weights.stride[0];
-      for (const Step& tap : taps) {
-        const Step step{in_input + tap.a, in_weights + tap.b};
-        steps.push_back(tiling.job.by_position() ? Step{step.b, step.a} : step);
-      }
+std::vector<Step> list_steps(const Tiling& tiling, const std::vector<Step>& taps) {
+  std::vector<Step> steps;
+  steps.reserve(tiling.chunk * taps.size());
+  for (Index channel = 0; channel < tiling.chunk; ++channel) {
+    const Index in_input = tiling.tiles.input.offset(0, channel);
+    const Index in_weights = channel * tiling.weights.stride[0];
+    for (const Step& tap : taps) {
+      const Step step{in_input + tap.a, in_weights + tap.b};
+      steps.push_back(tiling.job.by_position() ? Step{step.b, step.a} : step);
     }
-    phases.push_back({index, std::ssize(taps), std::move(steps)});
+  }
+  return steps;
+}
+
+std::vector<Zone> list_zones(const Tiling& tiling) {
+  const Correlation& correlation = tiling.correlation;
+  const std::vector<Box> reaches = reach_of_taps(correlation, tiling.job.lanes);
+  std::vector<Zone> all;
+  for_each_position(tiling.phases, [&](const Coordinates& phase) {
+    const std::vector<Step> taps =
+        tiling.tiles.halo.tap_offsets(correlation, phase, tiling.tiles.input, tiling.weights);
+    Coordinates extents = correlation.extents();
+    for (int a = 0; a < kAxes; ++a)
+      extents[a + 1] = correlation.axes[a].phases[phase[a + 1]].axis.output;
+    if (reaches.empty())
+      return all.push_back({phase, {.size = extents}, std::ssize(taps), list_steps(tiling, taps)});
+    for (const Box& zone : zones(extents, reaches)) {
+      std::vector<Step> reaching;
+      for (std::size_t tap = 0; tap < taps.size(); ++tap) {
+        if (volume(part_of(zone, reaches[tap]).size) > 0) reaching.push_back(taps[tap]);
+      }
+      all.push_back({phase, zone, std::ssize(reaching), list_steps(tiling, reaching)});
+    }
   });
-  return phases;
+  return all;
 }
 
 class Worker {
@@ -250,20 +269,16 @@ class Worker {
 
   bool phases_apart() const { return tiling_.job.by_position() && !tiling_.output_in_place; }
 
-  // False if the phase ends before the box begins.
-  bool list_positions_of(const Phase& phase) {
-    Coordinates size = task_.box.size;
-    for (int a = 0; a < kAxes; ++a) {
-      const Index length = correlation_.axes[a].phases[phase.index[a + 1]].axis.output;
-      size[a + 1] = std::min(size[a + 1], length - task_.box.origin[a + 1]);
-    }
-    if (volume(size) == 0) return false;
-    if (size != listed_size_) {
+  // Lists the zone's positions in the task's box, and returns where they begin in it, if anywhere.
+  std::optional<Coordinates> list_positions_of(const Zone& zone) {
+    const Box part = part_of(task_.box, zone.outputs);
+    if (volume(part.size) == 0) return std::nullopt;
+    if (part.size != listed_size_) {
       const Coordinates& out = tiling_.output.stride;
-      tiling_.tiles.list(size, phases_apart() ? out : scaled(out, tiling_.phases), positions_);
-      listed_size_ = size;
+      tiling_.tiles.list(part.size, phases_apart() ? out : scaled(out, tiling_.phases), positions_);
+      listed_size_ = part.size;
     }
-    return true;
+    return part.origin;
   }
 
   void multiply(const Tile& input, const Tile& weights, const Tile& output, Range slice,
@@ -276,21 +291,25 @@ class Worker {
       load_tile(kernels_, correlation_.bias, box_region(task_.groups, slice), bias);
       start = tiling_.job.by_position() ? Start::row_bias : Start::column_bias;
     }
-    for (Index p = 0; p < std::ssize(shared_.phases); ++p) {
-      const Phase& phase = shared_.phases[p];
-      if ((phase.taps == 0 && start == Start::previous) || !list_positions_of(phase)) continue;
-      const Index phase_offset =
-          phases_apart() ? p * output.layout.elements : dot(phase.index, output.layout.stride);
+    for (Index z = 0; z < std::ssize(shared_.zones); ++z) {
+      const Zone& zone = shared_.zones[z];
+      if (zone.taps == 0 && start == Start::previous) continue;
+      const std::optional<Coordinates> first = list_positions_of(zone);
+      if (!first) continue;
+      const Index input_offset = tiling_.tiles.input_offset(*first);
+      const Index output_offset = phases_apart() ? z * output.layout.elements
+                                                 : dot(zone.phase, output.layout.stride) +
+                                                       dot(*first, output.layout.stride);
       for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
-        Product product{.a = input.at(group, 0).data,
+        Product product{.a = (input.at(group, 0) + input_offset).data,
                         .b = weights.at(group, 0).data,
-                        .c = (output.at(group, 0) + phase_offset).data,
+                        .c = (output.at(group, 0) + output_offset).data,
                         .rows = positions_.data(),
                         .row_count = std::ssize(positions_),
                         .columns = channels_.data(),
                         .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                        .steps = phase.steps.data(),
-                        .step_count = chunk.size * phase.taps,
+                        .steps = zone.steps.data(),
+                        .step_count = chunk.size * zone.taps,
                         .a_has_lanes = blocks.across_groups,
                         .row_run = slides ? listed_size_[kWidth] : 1,
                         .step_run = slides ? correlation_.axes[2].taps : 1,
@@ -312,9 +331,9 @@ class Worker {
     const Region whole = output_region(slice);
     if (!phases_apart()) return store_tile(kernels_, correlation_.output, whole, output);
     Region region = whole;
-    for (const Phase& phase : shared_.phases) {
+    for (const Zone& zone : shared_.zones) {
       for (int a = 0; a < kCoordinates; ++a) {
-        region.runs[a] = {whole.runs[a].first + phase.index[a], task_.box.size[a],
+        region.runs[a] = {whole.runs[a].first + zone.phase[a], task_.box.size[a],
                           tiling_.phases[a]};
       }
       store_tile(kernels_, correlation_.output, region, output);
@@ -357,7 +376,7 @@ Plan describe(const Job& job) {
 bool run(const Job& job, int threads) {
   Shared shared{.tiling = Tiling(job), .weights = job.correlation.weights.data};
   Tiling& tiling = shared.tiling;
-  shared.phases = list_phases(tiling);
+  shared.zones = list_zones(tiling);
   std::optional<Scratch> packed;
   if (tiling.weights_staging == Staging::shared) {
     shared.weights =

@@ -10,6 +10,7 @@
 
 #include "cpu/direct_tiles.h"
 #include "cpu/reduce.h"
+#include "cpu/zones.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -36,9 +37,11 @@ struct Tiling {
   Reduction reduction;
   DirectTiles tiles;
   TileLayout output;
+  std::vector<Box> reaches;
 };
 
-Tiling::Tiling(const Job& job) : job(job), correlation(job.correlation) {
+Tiling::Tiling(const Job& job)
+    : job(job), correlation(job.correlation), reaches(reach_of_taps(correlation, job.lanes)) {
   const Index vector = job.kernels.lanes;
   const Index taps = correlation.taps();
   const Index group_unit = job.blocking().group_unit();
@@ -96,8 +99,29 @@ class Reducer final : public BoxReducer {
       Prefetch* prefetch = look_ahead(box_index, piece, slice);
       const Index group_unit = output_.layout.blocking.group_unit();
       for (Index group = 0; group < piece.groups.size; group += group_unit) {
-        finite &= multiply(input.at(group, 0), output_.at(group, 0), sums.from(group, 0),
-                           slice.size * correlation_.taps(), piece.outputs.size, start, prefetch);
+        const bool slides = tiling_.tiles.slides();
+        const Product product{
+            .a = input.at(group, 0).data,
+            .b = output_.at(group, 0).data,
+            .c = sums.at(group, 0).data,
+            .rows = rows_.data(),
+            .row_count = slice.size * correlation_.taps(),
+            .columns = columns_.data(),
+            .column_count = ceil_div(piece.outputs.size, sums.layout.blocking.channel_unit()),
+            .steps = steps_.data(),
+            .step_count = std::ssize(steps_),
+            .a_has_lanes = tiling_.job.lanes != Lanes::channels,
+            .row_run = slides ? correlation_.axes[2].taps : 1,
+            .step_run = slides ? box.size[kWidth] : 1,
+            .start = start,
+            .prefetch = prefetch};
+        if (tiling_.job.by_position()) {
+          finite &= multiply_and_add_lanes(product, sums.from(group, 0));
+        } else if (tiling_.reaches.empty()) {
+          kernels_.multiply(product);
+        } else {
+          multiply_tap_by_tap(product, box);
+        }
       }
     });
     return finite;
@@ -167,36 +191,36 @@ class Reducer final : public BoxReducer {
     }
   }
 
-  bool multiply(Address input, Address output, const Tile& sums, Index rows, Index outputs,
-                Start start, Prefetch* prefetch) const {
-    const bool slides = tiling_.tiles.slides();
-    Product product{.a = input.data,
-                    .b = output.data,
-                    .c = sums.data.data,
-                    .rows = rows_.data(),
-                    .row_count = rows,
-                    .columns = columns_.data(),
-                    .column_count = ceil_div(outputs, sums.layout.blocking.channel_unit()),
-                    .steps = steps_.data(),
-                    .step_count = std::ssize(steps_),
-                    .a_has_lanes = tiling_.job.lanes != Lanes::channels,
-                    .row_run = slides ? correlation_.axes[2].taps : 1,
-                    .step_run = slides ? listed_size_[kWidth] : 1,
-                    .start = start,
-                    .prefetch = prefetch};
-    if (!tiling_.job.by_position()) {
+  // Each tap sums over just the positions that it reaches.
+  void multiply_tap_by_tap(const Product& whole, const Box& box) {
+    const Index taps = correlation_.taps();
+    for (Index tap = 0; tap < taps; ++tap) {
+      const Box part = part_of(box, tiling_.reaches[tap]);
+      tiling_.tiles.list(part.size, output_.layout.stride, steps_of_tap_);
+      const Step first{tiling_.tiles.input_offset(part.origin),
+                       dot(part.origin, output_.layout.stride)};
+      for (Step& step : steps_of_tap_) step = {step.a + first.a, step.b + first.b};
+      rows_of_tap_.clear();
+      for (Index row = tap; row < whole.row_count; row += taps) rows_of_tap_.push_back(rows_[row]);
+      Product product = whole;
+      product.rows = rows_of_tap_.data();
+      product.row_count = std::ssize(rows_of_tap_);
+      product.steps = steps_of_tap_.data();
+      product.step_count = std::ssize(steps_of_tap_);
       kernels_.multiply(product);
-      return true;
     }
+  }
+
+  bool multiply_and_add_lanes(Product product, const Tile& sums) const {
     const Address lane_sums = scratch_[kLaneSums];
     product.c = lane_sums.data;
     product.start = Start::zero;
     bool finite = true;
-    for_each_slice({0, rows}, tiling_.rows_at_once, [&](Range some) {
+    for_each_slice({0, product.row_count}, tiling_.rows_at_once, [&](Range some) {
       product.rows = rows_.data() + some.begin;
       product.row_count = some.size;
       kernels_.multiply(product);
-      for (Index channel = 0; channel < outputs; ++channel) {
+      for (Index channel = 0; channel < product.column_count; ++channel) {
         const Address vectors = lane_sums + columns_[channel].out;
         finite &= kernels_.all_finite(vectors.data, some.size);
         kernels_.add_lanes(vectors.data, (sums.at(0, channel) + some.begin).data, some.size);
@@ -211,8 +235,8 @@ class Reducer final : public BoxReducer {
   const Scratch& scratch_;
   Tile output_;
   Lookahead lookahead_;
-  std::vector<Line> rows_, columns_;
-  std::vector<Step> steps_;
+  std::vector<Line> rows_, columns_, rows_of_tap_;
+  std::vector<Step> steps_, steps_of_tap_;
   Coordinates listed_size_{};
 };
 

@@ -34,6 +34,9 @@ class DirectTiles {
   void look_ahead_at_input(Range groups, Range channels, const Box& box,
                            Lookahead& lookahead) const;
 
+  Index input_offset(const Coordinates& output) const {
+    return dot(output, scaled(input.stride, halo.advance()));
+  }
   // Lists the positions of a box, or its vectors of them: where each is in the input and the
   // output.
   template <class Pair>

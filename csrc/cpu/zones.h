@@ -1,0 +1,24 @@
+// With a wide dilation, many taps read only padding: over half of them in an atrous pyramid.
+// Products with lanes across channels leave those terms out.
+#pragma once
+
+#include <vector>
+
+#include "cpu/correlation.h"
+
+namespace tileconv::cpu {
+
+// Of all terms, those that are still computed.
+double share_of_terms(const Correlation& correlation, Lanes lanes);
+
+// For each tap, in the order of Halo::tap_offsets, the outputs that must take it into account.
+// Empty if that is all outputs for every tap.
+std::vector<Box> reach_of_taps(const Correlation& correlation, Lanes lanes);
+
+// Boxes that cover these extents, so that each lies inside a tap's reach or outside it.
+std::vector<Box> zones(const Coordinates& extents, const std::vector<Box>& reaches);
+
+// The part of `box` that lies in `other`, counted from the origin of `box`. It may have no volume.
+Box part_of(const Box& box, const Box& other);
+
+}  // namespace tileconv::cpu
