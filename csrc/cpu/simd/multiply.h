@@ -34,7 +34,7 @@ inline constexpr Index kTileColumns = kVectorRegisters == 16 ? 2 : (kVectorBytes
 inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
 
 // Up to this size, all of b stays about in L1 while the rows pass by, and c is written in order.
-inline constexpr Index kResidentBytes = 32 << 10;
+inline constexpr Index kResidentBytes = 512 * kVectorBytes;
 
 // A burst of requests would stall the FMAs behind it, so they are made a few at a time.
 inline constexpr Index kStepsBetweenPrefetches = 16;
@@ -59,6 +59,13 @@ TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
   run->next = line;
 }
 
+// Hides how a pointer was made. GCC would keep its base and its offset apart, in one more register.
+template <class T>
+TILECONV_INLINE const T* pinned(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class T, bool kLanesInA, int kRows, int kColumns>
 void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;
@@ -68,10 +75,11 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
   const T* b[kColumns];
   V sums[kRows][kColumns];
   TILECONV_UNROLL
-  for (int j = 0; j < kColumns; ++j) b[j] = static_cast<const T*>(product.b) + columns[j].in;
+  for (int j = 0; j < kColumns; ++j)
+    b[j] = pinned(static_cast<const T*>(product.b) + columns[j].in);
   TILECONV_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    a[r] = static_cast<const T*>(product.a) + rows[r].in;
+    a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
     TILECONV_UNROLL
     for (int j = 0; j < kColumns; ++j) {
       sums[r][j] = V{};
