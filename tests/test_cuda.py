@@ -86,6 +86,25 @@ def test_a_graph_replays_on_new_values(case):
 
 
 @with_kernels
+def test_a_graph_captures_the_first_call_of_a_process():
+    # The capture then spans the start of our CUDA runtime, and its request for shared memory.
+    code = """
+        import torch, tileconv
+        from conv_cases import Case
+
+        case = Case((4, 64, 20, 20), (128, 64, 3, 3), padding=1)
+        tensors = [tensor.detach() for tensor in case.tensors(device="cuda")]
+        graph = torch.cuda.CUDAGraph()
+        with tileconv.algorithm("tiled"):
+            with torch.cuda.graph(graph):
+                result = case.ours(*tensors)
+            graph.replay()
+            print(torch.equal(result, case.ours(*tensors)))
+    """
+    assert run_python(code).strip() == "True"
+
+
+@with_kernels
 @each_case
 def test_each_device_runs_its_own_tensors_from_a_new_thread(case):
     tensors = case.tensors()

@@ -41,13 +41,13 @@ struct LooseChunk {
 };
 
 // The first `count` channels, and then zeros. If kAccess exceeds 1, it divides `count`, and
-// `stride` is 1.
-template <int kAccess = 1, class T>
+// `stride` is 1. Channels from kMost on are always zeros.
+template <int kAccess = 1, int kMost = kChunkBytes, class T>
 TILECONV_DEVICE LooseChunk<T, kAccess> gather_chunk(const T* first, Index stride, int count) {
   using Piece = typename LooseChunk<T, kAccess>::Piece;
-  LooseChunk<T, kAccess> chunk;
+  LooseChunk<T, kAccess> chunk{};
   TILECONV_UNROLL
-  for (int i = 0; i < kChunkSize<T>; i += kAccess) {
+  for (int i = 0; i < kChunkSize<T> && i < kMost; i += kAccess) {
     chunk.pieces[i / kAccess] = load_global(reinterpret_cast<const Piece*>(first), i < count);
     first = advance(first, kAccess > 1 ? kAccess : stride);
   }
@@ -55,10 +55,10 @@ TILECONV_DEVICE LooseChunk<T, kAccess> gather_chunk(const T* first, Index stride
 }
 
 // Writes the first `count` channels, on the same terms.
-template <int kAccess = 1, class T>
+template <int kAccess = 1, int kMost = kChunkBytes, class T>
 TILECONV_DEVICE void scatter_chunk(T* first, Index stride, int count, const Chunk<T>& chunk) {
   TILECONV_UNROLL
-  for (int i = 0; i < kChunkSize<T>; i += kAccess) {
+  for (int i = 0; i < kChunkSize<T> && i < kMost; i += kAccess) {
     Pack<T, kAccess> piece;
     TILECONV_UNROLL
     for (int j = 0; j < kAccess; ++j) piece.at[j] = chunk.at[i + j];

@@ -19,6 +19,8 @@ struct Options {
   bool allow_tf32 = false;
   std::optional<Family> family;  // For tests: used wherever it can run the problem.
   void* stream = nullptr;        // A cudaStream_t.
+  // For a weight gradient's partial sums. Two copies of the weights are taken if that is more.
+  Index most_sum_bytes = Index{128} << 20;
   // Gives scratch, aligned to 16 bytes. A pass is done with one piece when it asks for the next or
   // returns, though only in the stream's order.
   std::function<void*(Index bytes)> allocate;

@@ -65,7 +65,7 @@ struct Correlate : DepthwiseTraits<T, 3> {
     int slots[kStripsPerThread];
     TILECONV_UNROLL
     for (int s = 0; s < kStripsPerThread; ++s) {
-      slots[s] = strip_slot(plan, clamp_count(seat.slot * kStripsPerThread + s, plan.strips - 1));
+      slots[s] = input_slot(plan, clamp_count(seat.slot * kStripsPerThread + s, plan.strips - 1));
     }
     const S* weights = shared_at<S>(plan.weights_at) + seat.lane * plan.lane_pitch;
     TILECONV_NO_UNROLL
@@ -116,7 +116,8 @@ struct Correlate : DepthwiseTraits<T, 3> {
     for (int s = 0; s < kStripsPerThread; ++s) {
       const int strip = seat.slot * kStripsPerThread + s;
       if (!works || strip >= plan.strips) break;
-      S* target = shared_at<S>(plan.y.planes_at) + plan.y.plane(seat.lane) + strip * kStripLength;
+      S* target =
+          shared_at<S>(plan.y.planes_at) + plan.y.plane(seat.lane) + output_slot(plan, strip);
       TILECONV_UNROLL
       for (int i = 0; i < kStripLength; i += kChunkSize<S>) {
         Chunk<S> chunk;

@@ -1,6 +1,7 @@
 #include "cuda/depthwise_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 namespace tileconv::cuda {
@@ -59,7 +60,7 @@ struct Shape {
 };
 
 struct PlaneSizes {
-  Index channels, rows, columns, across, down, segment, pitch, skew, bytes, table_bytes;
+  Index channels, rows, columns, down, segment, row_pitch, segment_pitch, pitch, bytes, table_bytes;
 };
 
 // What follows from a shape.
@@ -69,18 +70,31 @@ struct Sizes {
   Index planes_bytes, bytes;
 };
 
+// A warp covers this many positions of each chunk.
+Index skew_of(Index chunks) { return round_up(ceil_div(kWarpSize, chunks), kQuad) % kWarpSize; }
+
 PlaneSizes size_planes(DType dtype, const ActivationStrides& strides, Index channels, Index rows,
                        Index segments, Index segment) {
   const Index chunks = ceil_div(channels, chunk_size(dtype));
   PlaneSizes sizes{.channels = channels, .rows = rows, .columns = segments * segment};
-  sizes.across = sizes.columns * (strides.channel == 1 ? chunks : 1);
   sizes.down = rows * (strides.channel == 1 ? 1 : chunks);
   sizes.segment = segment;
-  sizes.pitch = odd_quads(rows * sizes.columns);
-  // A warp covers this many positions of each chunk.
-  sizes.skew = round_up(ceil_div(kWarpSize, chunks), kQuad) % kWarpSize;
+  if (strides.channel == 1) {
+    sizes.row_pitch = sizes.columns;
+    sizes.segment_pitch = segment;
+  } else {
+    // Odd multiples of a segment's share of the banks keep 2, 4 or 8 segments apart.
+    const auto sharers = static_cast<Index>(std::bit_ceil(static_cast<std::uint64_t>(segments)));
+    const Index share = std::max<Index>(kQuad, kWarpSize / sharers);
+    sizes.row_pitch = segment;
+    sizes.segment_pitch = (ceil_div(rows * segment, share) | 1) * share;
+  }
+  sizes.pitch =
+      odd_quads((rows - 1) * sizes.row_pitch + (segments - 1) * sizes.segment_pitch + segment);
+  // Items that are smaller than a chunk take no larger a skew.
+  const Index skew = skew_of(chunks);
   const Index planes = chunks * chunk_size(dtype);
-  sizes.bytes = (planes * sizes.pitch + (planes - 1) / 8 * sizes.skew) * sum_bytes(dtype);
+  sizes.bytes = (planes * sizes.pitch + (planes - 1) / 8 * skew) * sum_bytes(dtype);
   sizes.table_bytes = (sizes.down + sizes.columns) * Index{sizeof(TableEntry)};
   return sizes;
 }
@@ -217,25 +231,29 @@ IntDivisor to_divisor(Index value) { return IntDivisor(to_int(value)); }
 Planes describe_planes(const Problem& problem, const PlaneSizes& sizes, const void* data,
                        const ActivationStrides& strides, Index group_channels,
                        const Extents& extents) {
-  const Index size = chunk_size(problem.dtype);
-  const Index threads_across = even_piece(sizes.across, kDepthwiseThreads);
-  return {
-      .data = data,
-      .strides = strides,
-      .group_channels = to_int(group_channels),
-      .rows = to_divisor(sizes.rows),
-      .chunks = to_divisor(ceil_div(sizes.channels, size)),
-      .segment = to_divisor(sizes.segment),
-      .columns = to_int(sizes.columns),
-      .across = to_int(sizes.across),
-      .down = to_int(sizes.down),
-      .threads_across = to_divisor(threads_across),
-      .threads_down = to_int(kDepthwiseThreads / threads_across),
-      .pitch = to_int(sizes.pitch),
-      .skew = to_int(sizes.skew),
-      .along_channels = strides.channel == 1,
-      .access = widest_access(data, problem.dtype, strides, problem.batch,
-                              std::gcd(sizes.channels, problem.groups * group_channels), extents)};
+  const int access =
+      widest_access(data, problem.dtype, strides, problem.batch,
+                    std::gcd(sizes.channels, problem.groups * group_channels), extents);
+  const Index chunks = ceil_div(sizes.channels, item_channels(chunk_size(problem.dtype), access));
+  const Index across = sizes.columns * (strides.channel == 1 ? chunks : 1);
+  const Index threads_across = even_piece(across, kDepthwiseThreads);
+  return {.data = data,
+          .strides = strides,
+          .group_channels = to_int(group_channels),
+          .rows = to_divisor(sizes.rows),
+          .chunks = to_divisor(chunks),
+          .segment = to_divisor(sizes.segment),
+          .columns = to_int(sizes.columns),
+          .row_pitch = to_int(sizes.row_pitch),
+          .segment_pitch = to_int(sizes.segment_pitch),
+          .across = to_int(across),
+          .down = to_int(sizes.down),
+          .threads_across = to_divisor(threads_across),
+          .threads_down = to_int(kDepthwiseThreads / threads_across),
+          .pitch = to_int(sizes.pitch),
+          .skew = to_int(skew_of(chunks)),
+          .along_channels = strides.channel == 1,
+          .access = access};
 }
 
 // `blocks` counts the tiles of positions. The end of y's table is free for what a primitive adds.

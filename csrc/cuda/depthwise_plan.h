@@ -10,7 +10,9 @@
 // is a plain correlation over steps, and a tile holds a segment of `span` inputs for each. A tile
 // has one residue along depth and height, but several along the width, to keep accesses dense.
 //
-// In shared memory a tile has a plane for each channel: [depth][height][residue][phase][segment].
+// In shared memory a tile has a plane for each channel. In channels_last a plane lies as
+// [depth][height][residue][phase][segment]. Otherwise neighbouring lanes fill different segments,
+// so it lies as [residue][phase][depth][height][segment], where a little padding parts their banks.
 #pragma once
 
 #include <array>
@@ -56,9 +58,16 @@ struct alignas(kChunkBytes) Line {
 };
 
 struct alignas(8) Strip {
-  int slot;   // Of its first input. Its first output's is kStripLength * its index.
-  int steps;  // That exist.
+  std::uint16_t input, output;  // The slots of its first ones.
+  int steps;                    // That exist.
 };
+static_assert(kDepthwiseSharedBytes / sizeof(float) <= UINT16_MAX);
+
+// Channels that a thread moves at one position. Where an access takes only part of a chunk of
+// halves, two lanes share the chunk, so that a warp's access leaves no gaps in its sectors.
+constexpr int item_channels(int chunk_size, int access) {
+  return access == 1 || access == chunk_size ? chunk_size : 4;
+}
 
 // The tile of x or of y.
 struct Planes {
@@ -67,6 +76,7 @@ struct Planes {
   int group_channels = 0;
   IntDivisor rows, chunks, segment;
   int columns = 0;
+  int row_pitch = 0, segment_pitch = 0;
   // A thread keeps to one of `across` places in a row, and walks `down` the rows. The chunks of
   // channels count across if `along_channels`, and otherwise down. The threads form a rectangle.
   int across = 0, down = 0;

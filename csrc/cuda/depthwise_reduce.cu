@@ -42,12 +42,14 @@ struct Reduce : DepthwiseTraits<T, 2> {
     const int residue = plan.residues.take_digit(strip);
     const bool by_step = plan.y.along_channels;  // The table's order.
     const int pitch = by_step ? 1 : plan.residues.value();
-    const TableEntry* column =
-        table + plan.y.down + residue * (by_step ? plan.y.segment.value() : 1);
+    const int first = residue * (by_step ? plan.y.segment.value() : 1);
+    const TableEntry* column = table + plan.y.down + first;
+    // Neighbouring strips start at different entries, which lie in different banks.
+    const unsigned turn = (first + step) / kStripLength;
     int count = 0;
     TILECONV_UNROLL
     for (int i = 0; i < kStripLength; ++i) {
-      count += load_shared(&column[(step + i) * pitch].channels) > 0;
+      count += load_shared(&column[(step + (turn + i) % kStripLength) * pitch].channels) > 0;
     }
     return load_shared(&table[strip].channels) > 0 ? count : 0;
   }
@@ -61,10 +63,10 @@ struct Reduce : DepthwiseTraits<T, 2> {
     for (int index = job.share; index < plan.strips; index += plan.shares) {
       const Strip strip = load_shared(shared_at<Strip>(plan.strips_at) + index);
       S factors[kStripLength];
-      load_values<kStripLength>(factors, outputs + index * kStripLength);
+      load_values<kStripLength>(factors, outputs + strip.output);
       Window<S> window;
-      window.load_front(inputs + strip.slot);
-      window.load_back(inputs + strip.slot, taps);
+      window.load_front(inputs + strip.input);
+      window.load_back(inputs + strip.input, taps);
       TILECONV_UNROLL
       for (int tap = 0; tap < kRunLength; ++tap) {
         if (tap >= taps) break;
@@ -96,8 +98,10 @@ struct Reduce : DepthwiseTraits<T, 2> {
       barrier();
       const int strip = kDepthwiseThreads - 1 - thread_index();
       if (strip < plan.strips) {
-        store_shared(shared_at<Strip>(plan.strips_at) + strip,
-                     {strip_slot(plan, strip), count_steps(plan, strip)});
+        store_shared(
+            shared_at<Strip>(plan.strips_at) + strip,
+            {static_cast<std::uint16_t>(input_slot(plan, strip)),
+             static_cast<std::uint16_t>(output_slot(plan, strip)), count_steps(plan, strip)});
       }
       load_planes<T, kLoadRegisters>(plan.x);
       load_planes<T, kLoadRegisters>(plan.y);
@@ -118,7 +122,8 @@ struct Reduce : DepthwiseTraits<T, 2> {
       for (int i = 0; i <= kRunLength; ++i)
         sums[i] += load_shared(exchange + i * kDepthwiseThreads);
     }
-    S* row = static_cast<S*>(plan.sums.data) + split * plan.sums.split_pitch +
+    S* row = static_cast<S*>(plan.sums.data) +
+             (split - plan.sums.first_split) * plan.sums.split_pitch +
              (groups.first * plan.out_channels.value() + job.seat.lane) * plan.sums.row_pitch;
     TILECONV_UNROLL
     for (int tap = 0; tap < kRunLength; ++tap) {
@@ -133,13 +138,13 @@ struct Reduce : DepthwiseTraits<T, 2> {
 
 std::optional<PartialSums> reduce_depthwise(const Problem& problem, const void* x, const void* y,
                                             const Options& options) {
-  auto plan = plan_depthwise_reduction(problem, x, y);
+  const auto plan = plan_depthwise_reduction(problem, x, y);
   if (!plan) return std::nullopt;
-  plan->sums.data = options.allocate(plan->sums.bytes);
+  PartialSums sums;
   visit_element_type(problem.dtype, [&]<class T>(T) {
-    launch<Reduce<T>>(*plan, plan->blocks, plan->shared_bytes, options.stream);
+    sums = launch_splits<Reduce<T>>(*plan, problem.dtype, plan->shared_bytes, options);
   });
-  return plan->sums;
+  return sums;
 }
 
 }  // namespace tileconv::cuda

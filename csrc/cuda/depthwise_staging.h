@@ -74,10 +74,8 @@ TILECONV_DEVICE Groups take_group_tile(const DepthwiseTiles& tiles, int& block) 
   return {first, clamp_count(tiles.groups - first, tiles.groups_per_tile)};
 }
 
-// The entry of a later chunk of channels.
-template <class T>
-TILECONV_DEVICE TableEntry at_chunk(const TableEntry& entry, const Planes& planes, int chunk) {
-  const int channel = chunk * kChunkSize<T>;
+// The entry of a later channel.
+TILECONV_DEVICE TableEntry at_channel(const TableEntry& entry, const Planes& planes, int channel) {
   return {entry.offset + channel * planes.strides.channel, entry.slot + planes.plane(channel),
           entry.channels - channel};
 }
@@ -109,7 +107,7 @@ TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, int tile, const Fir
     if (i < rows) {
       int chunk = i;
       int rest = planes.rows.take_digit(chunk);
-      entry.slot = rest * planes.columns;
+      entry.slot = rest * planes.row_pitch;
       TILECONV_UNROLL
       for (int a = 1; a >= 0; --a) {
         const AxisTiles& along = tiles.axes[a];
@@ -118,7 +116,7 @@ TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, int tile, const Fir
       }
       entry.offset += origin.image * planes.strides.batch +
                       groups.first * planes.group_channels * planes.strides.channel;
-      entry = at_chunk<T>(entry, planes, chunk);
+      entry = at_channel(entry, planes, chunk * kChunkSize<T>);
     } else {
       // Lanes that take columns want them in the tensor's order, for whole sectors. Lanes that take
       // channels have those anyway, and the plane's order spreads them over the banks.
@@ -131,13 +129,13 @@ TILECONV_DEVICE void fill_table(const DepthwiseTiles& tiles, int tile, const Fir
       add_axis(2, residue, phase, step);
       if (step >= along.span.value()) entry.channels = 0;
       entry.slot =
-          (residue * (kInput ? along.phases.value() : 1) + phase) * planes.segment.value() + step;
+          (residue * (kInput ? along.phases.value() : 1) + phase) * planes.segment_pitch + step;
     }
     store_shared(shared_at<TableEntry>(planes.table_at) + i, entry);
   }
 }
 
-// One chunk of channels at one position.
+// A chunk of channels at one position, or half of one: see item_channels().
 template <class T>
 struct Item {
   T* global;
@@ -154,7 +152,7 @@ TILECONV_DEVICE Item<T> locate_item(const Planes& planes, const TableEntry& colu
 }
 
 // Calls walk(column, first row) for each place across the tile that this thread takes.
-template <class T, class Walk>
+template <int kItem, class Walk>
 TILECONV_DEVICE void for_my_columns(const Planes& planes, Walk walk) {
   int first_row = thread_index();
   int across = planes.threads_across.take_digit(first_row);
@@ -164,15 +162,16 @@ TILECONV_DEVICE void for_my_columns(const Planes& planes, Walk walk) {
     int column = across;
     const int chunk = planes.along_channels ? planes.chunks.take_digit(column) : 0;
     const TableEntry* columns = shared_at<TableEntry>(planes.table_at) + planes.down;
-    walk(at_chunk<T>(load_shared(columns + column), planes, chunk), first_row);
+    walk(at_channel(load_shared(columns + column), planes, chunk * kItem), first_row);
   }
 }
 
 template <class T, int kRegisters, int kAccess>
 TILECONV_DEVICE void load_items(const Planes& planes) {
   constexpr int kInFlight = kRegisters / (kAccess * sizeof(T) == 2 ? 8 : 4);
+  constexpr int kItem = item_channels(kChunkSize<T>, kAccess);
   const int step = planes.threads_down;
-  for_my_columns<T>(planes, [&](const TableEntry& column, int first) {
+  for_my_columns<kItem>(planes, [&](const TableEntry& column, int first) {
     TILECONV_NO_UNROLL
     for (; first < planes.down; first += kInFlight * step) {
       // Left unset, they would count as alive from one round to the next, and spill.
@@ -182,14 +181,14 @@ TILECONV_DEVICE void load_items(const Planes& planes) {
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i * step >= planes.down) break;
         const Item<T> item = locate_item<T>(planes, column, first + i * step);
-        held[i] = gather_chunk<kAccess>(item.global, planes.strides.channel, item.channels);
+        held[i] = gather_chunk<kAccess, kItem>(item.global, planes.strides.channel, item.channels);
         targets[i] = item.shared;
       }
       TILECONV_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         if (first + i * step >= planes.down) break;
         TILECONV_UNROLL
-        for (int c = 0; c < kChunkSize<T>; ++c) {
+        for (int c = 0; c < kItem; ++c) {
           store_shared(targets[i] + c * planes.pitch, widen(held[i][c]));
         }
       }
@@ -199,16 +198,17 @@ TILECONV_DEVICE void load_items(const Planes& planes) {
 
 template <class T, int kAccess>
 TILECONV_DEVICE void store_items(const Planes& planes) {
-  for_my_columns<T>(planes, [&](const TableEntry& column, int row) {
+  constexpr int kItem = item_channels(kChunkSize<T>, kAccess);
+  for_my_columns<kItem>(planes, [&](const TableEntry& column, int row) {
     TILECONV_NO_UNROLL
     for (; row < planes.down; row += planes.threads_down) {
       const Item<T> item = locate_item<T>(planes, column, row);
-      Chunk<T> chunk;
+      Chunk<T> chunk{};
       TILECONV_UNROLL
-      for (int c = 0; c < kChunkSize<T>; ++c) {
+      for (int c = 0; c < kItem; ++c) {
         chunk.at[c] = narrow<T>(load_shared(item.shared + c * planes.pitch));
       }
-      scatter_chunk<kAccess>(item.global, planes.strides.channel, item.channels, chunk);
+      scatter_chunk<kAccess, kItem>(item.global, planes.strides.channel, item.channels, chunk);
     }
   });
 }

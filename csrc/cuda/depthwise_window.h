@@ -46,7 +46,7 @@ TILECONV_DEVICE Index tap_stride(const DepthwiseTiles& tiles) {
 
 TILECONV_DEVICE Line describe_line(const DepthwiseTiles& tiles, const FirstTaps& first, int index) {
   Line line{0, 0, tiles.axes[2].taps.value()};
-  int pitch = tiles.x.segment.value();
+  int pitch = tiles.x.segment_pitch;
   TILECONV_UNROLL
   for (int a = kAxes - 1; a >= 0; --a) {
     const AxisTiles& along = tiles.axes[a];
@@ -58,7 +58,7 @@ TILECONV_DEVICE Line describe_line(const DepthwiseTiles& tiles, const FirstTaps&
     if (a == 2) {
       line.taps = clamp_count(left, line.taps);
       line.slot = phase * pitch;
-      pitch = tiles.x.columns;
+      pitch = tiles.x.row_pitch;
     } else {
       if (left <= 0) line.taps = 0;
       line.slot += (phase * along.span.value() + tap) * pitch;
@@ -69,13 +69,19 @@ TILECONV_DEVICE Line describe_line(const DepthwiseTiles& tiles, const FirstTaps&
 }
 
 // A strip's index has the digits: strip of its segment, residue, height, depth.
-TILECONV_DEVICE int strip_slot(const DepthwiseTiles& tiles, int index) {
+TILECONV_DEVICE int input_slot(const DepthwiseTiles& tiles, int index) {
   const int step = tiles.strips_per_segment.take_digit(index) * kStripLength;
   const int segment = tiles.residues.take_digit(index) * tiles.axes[2].phases.value();
   const AxisTiles& height = tiles.axes[1];
   const int row = height.steps.take_digit(index);
-  return (index * height.phases.value() * height.span.value() + row) * tiles.x.columns +
-         segment * tiles.x.segment.value() + step;
+  return (index * height.phases.value() * height.span.value() + row) * tiles.x.row_pitch +
+         segment * tiles.x.segment_pitch + step;
+}
+
+TILECONV_DEVICE int output_slot(const DepthwiseTiles& tiles, int index) {
+  const int step = tiles.strips_per_segment.take_digit(index) * kStripLength;
+  const int segment = tiles.residues.take_digit(index);
+  return index * tiles.y.row_pitch + segment * tiles.y.segment_pitch + step;
 }
 
 // A thread's place in its block.

@@ -88,6 +88,12 @@ TILECONV_DEVICE void store_global(V* target, const V& value, bool valid = true) 
   if (valid) *reinterpret_cast<Word*>(target) = detail::same_bits<Word>(value);
 }
 
+// It is not atomic: no other thread of the running kernel may touch the target.
+template <class S>
+TILECONV_DEVICE void add_to_global(S* target, S value) {
+  *target += value;
+}
+
 // Starts a copy from global to shared memory, of zeros unless `valid`. The block may read the
 // target after this thread's commit_copies() and wait_copies(), and then a barrier.
 template <class T>

@@ -76,9 +76,9 @@ struct Reduce : Traits {
 
     const Index channels = plan.y.channels - place.first_channel;
     const Index columns = sums.bias_column - place.first_column;
-    Sum<T>* const corner = static_cast<Sum<T>*>(sums.data) + place.split * sums.split_pitch +
-                           (place.group * plan.y.channels + place.first_channel) * sums.row_pitch +
-                           place.first_column;
+    Sum<T>* const corner =
+        static_cast<Sum<T>*>(sums.data) + (place.split - sums.first_split) * sums.split_pitch +
+        (place.group * plan.y.channels + place.first_channel) * sums.row_pitch + place.first_column;
     product.for_my_pairs([&](unsigned column, unsigned channel, Sum<T> even, Sum<T> odd) {
       Sum<T>* target = advance(corner, channel * sums.row_pitch + column);
       store_global(target, even, column < columns && channel < channels);
@@ -95,12 +95,13 @@ struct Reduce : Traits {
 PartialSums reduce_gemm(const Problem& problem, const void* x, const void* y,
                         const Options& options) {
   const GemmVariant variant = choose_gemm_variant(problem, options);
-  GemmReduction plan = plan_gemm_reduction(problem, variant.width, x, y);
-  plan.sums.data = options.allocate(plan.sums.bytes);
+  const GemmReduction plan = plan_gemm_reduction(problem, variant.width, x, y);
+  PartialSums sums;
   visit_gemm_variant(variant, [&]<class Traits>(Traits) {
-    launch<Reduce<Traits>>(plan, plan.blocks, Reduce<Traits>::kMaxSharedBytes, options.stream);
+    using Kernel = Reduce<Traits>;
+    sums = launch_splits<Kernel>(plan, problem.dtype, Kernel::kMaxSharedBytes, options);
   });
-  return plan.sums;
+  return sums;
 }
 
 }  // namespace tileconv::cuda

@@ -1,6 +1,7 @@
 // The launchers of the two primitives, correlate and reduce, in each family.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 
@@ -31,6 +32,13 @@ PartialSums reduce_gemm(const Problem& problem, const void* x, const void* y,
                         const Options& options);
 std::optional<PartialSums> reduce_depthwise(const Problem& problem, const void* x, const void* y,
                                             const Options& options);
+
+// Queues the kernel that makes `count` splits from `first` on.
+using MakeSplits = std::function<void(const PartialSums& sums, Index first, Index count)>;
+
+// Takes the scratch, and has every split made. Returns those that are left to merge.
+PartialSums sum_in_rounds(DType dtype, PartialSums sums, const Options& options,
+                          const MakeSplits& make_splits);
 
 // Adds up the splits in a fixed order, and rounds once. `bias` may be null.
 void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w, void* bias,

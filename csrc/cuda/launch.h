@@ -14,12 +14,24 @@ namespace tileconv::cuda {
 
 template <class Kernel>
 void launch(const typename Kernel::Arguments& arguments, Index blocks, int shared_bytes,
-            void* stream) {
+            void* stream, Index first_block = 0) {
   static_assert(sizeof(arguments) + sizeof(Index) <= 4096, "older drivers take no more");
-  for (Index first = 0; first < blocks; first += kMaxGridBlocks) {
-    launch_grid<Kernel>(arguments, first, std::min(kMaxGridBlocks, blocks - first), shared_bytes,
-                        stream);
+  for (Index done = 0; done < blocks; done += kMaxGridBlocks) {
+    launch_grid<Kernel>(arguments, first_block + done, std::min(kMaxGridBlocks, blocks - done),
+                        shared_bytes, stream);
   }
+}
+
+// Runs a reduce kernel, in which the split is the slowest digit of a block's index.
+template <class Kernel>
+PartialSums launch_splits(typename Kernel::Arguments plan, DType dtype, int shared_bytes,
+                          const Options& options) {
+  const Index blocks = plan.blocks / plan.sums.splits;
+  return sum_in_rounds(
+      dtype, plan.sums, options, [&](const PartialSums& sums, Index first, Index count) {
+        plan.sums = sums;
+        launch<Kernel>(plan, count * blocks, shared_bytes, options.stream, first * blocks);
+      });
 }
 
 // The kernel whose neighbouring blocks run Kernel on the same tile of different phases.

@@ -63,7 +63,47 @@ struct Merge {
   }
 };
 
+// Adds the other splits to the first, which frees their places for another round.
+template <class S>
+struct Fold {
+  static constexpr int kThreads = 256;
+  static constexpr int kResidentBlocks = 4;
+  static constexpr int kMaxSharedBytes = 0;
+  using Arguments = PartialSums;
+
+  static TILECONV_DEVICE void run(const Arguments& sums, Index block) {
+    const Index index = block * kThreads + thread_index();
+    if (index >= sums.split_pitch) return;
+    S* const total = static_cast<S*>(sums.data) + index;
+    S sum = 0;
+    for (Index split = 1; split < sums.splits; ++split) {
+      sum += load_global(total + split * sums.split_pitch);
+    }
+    add_to_global(total, sum);
+  }
+};
+
 }  // namespace
+
+PartialSums sum_in_rounds(DType dtype, PartialSums sums, const Options& options,
+                          const MakeSplits& make_splits) {
+  const Index places = sums.places(options.most_sum_bytes);
+  sums.data = options.allocate(sums.bytes(options.most_sum_bytes));
+  make_splits(sums, 0, places);
+  PartialSums held = sums;
+  held.splits = places;
+  for (Index first = places; first < sums.splits; first += places - 1) {
+    visit_element_type(dtype, [&]<class T>(T) {
+      using Kernel = Fold<Sum<T>>;
+      launch<Kernel>(held, ceil_div(held.split_pitch, Kernel::kThreads), 0, options.stream);
+    });
+    const Index count = std::min(places - 1, sums.splits - first);
+    sums.first_split = first - 1;  // The total has taken that one's place.
+    make_splits(sums, first, count);
+    held.splits = count + 1;
+  }
+  return held;
+}
 
 void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w, void* bias,
                         const Options& options) {

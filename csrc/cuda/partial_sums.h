@@ -3,6 +3,7 @@
 // The positions are cut into splits, whose number depends on the shape alone. One thread writes
 // each sum of each split, so there are no atomics, and the bits don't depend on block scheduling.
 // A split has a row for each output channel: [tap][input channel], and then the bias gradient.
+// Splits that don't all fit the scratch are made in rounds, and never made longer.
 #pragma once
 
 #include <algorithm>
@@ -19,36 +20,41 @@ inline constexpr Index kBusyBlocks = 528;
 struct PartialSums {
   void* data = nullptr;  // Of the problem's Sum type.
   Index splits = 1;
+  Index first_split = 0;  // Whose place `data` is.
   Index tap_pitch = 0;
   Index bias_column = 0;
   Index row_pitch = 0;
   Index split_pitch = 0;
   Index pieces_per_split = 0;
-  Index bytes = 0;
+  Index split_bytes = 0;
+
+  // A round after the first needs one place for the total so far, and one to work in.
+  Index places(Index most_bytes) const {
+    return std::min(splits, std::max<Index>(2, most_bytes / split_bytes));
+  }
+  Index bytes(Index most_bytes) const { return places(most_bytes) * split_bytes; }
 };
 
 // The family walks the positions in `pieces` equal pieces, and has `blocks` blocks for one split.
 inline PartialSums plan_partial_sums(const Problem& problem, Index tap_pitch, Index pieces,
                                      Index blocks) {
-  // Rounding error grows with the length of a running sum.
+  // Rounding error grows with the length of a running sum: in proportion, in tensor cores that
+  // truncate.
   constexpr Index kMaxPositions = 8192;
   // With fewer, writing and merging the sums costs more than making them.
   constexpr Index kMinPositions = 256;
-  constexpr Index kMaxBytes = Index{128} << 20;
   constexpr Index kSumsPerSector = 8;
 
   PartialSums sums{.tap_pitch = tap_pitch, .bias_column = problem.taps() * tap_pitch};
   sums.row_pitch = round_up(sums.bias_column + 1, kSumsPerSector);
   sums.split_pitch = problem.groups * problem.out_channels * sums.row_pitch;
-  const Index split_bytes = std::max<Index>(1, sums.split_pitch * sum_bytes(problem.dtype));
+  sums.split_bytes = std::max<Index>(1, sums.split_pitch * sum_bytes(problem.dtype));
   const Index positions = problem.batch * volume(problem.extents(&Axis::output));
   const Index for_speed =
       std::min(kBusyBlocks / std::max<Index>(1, blocks), positions / kMinPositions);
-  const Index wanted = std::max(for_speed, ceil_div(positions, kMaxPositions));
-  const Index splits = std::max<Index>(1, std::min(wanted, kMaxBytes / split_bytes));
+  const Index splits = std::max({Index{1}, for_speed, ceil_div(positions, kMaxPositions)});
   sums.pieces_per_split = std::max<Index>(1, ceil_div(pieces, splits));
   sums.splits = std::max<Index>(1, ceil_div(pieces, sums.pieces_per_split));
-  sums.bytes = sums.splits * split_bytes;
   return sums;
 }
 

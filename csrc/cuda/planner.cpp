@@ -44,11 +44,11 @@ Plan describe_depthwise(const DepthwiseTiles& tiles, int rank, Index scratch_byt
           .shared_bytes = scratch_bytes};
 }
 
-std::optional<Plan> plan_depthwise(const Problem& problem, bool reduces) {
+std::optional<Plan> plan_depthwise(const Problem& problem, bool reduces, const Options& options) {
   if (reduces) {
     const auto tiles = plan_depthwise_reduction(problem, nullptr, nullptr);
     if (!tiles) return std::nullopt;
-    return describe_depthwise(*tiles, problem.rank, tiles->sums.bytes);
+    return describe_depthwise(*tiles, problem.rank, tiles->sums.bytes(options.most_sum_bytes));
   }
   const auto tiles = plan_depthwise_correlation(problem, nullptr, nullptr);
   if (!tiles) return std::nullopt;
@@ -66,7 +66,7 @@ Plan plan_gemm(const Problem& problem, bool reduces, const Options& options) {
   if (reduces) {
     const GemmReduction grid = plan_gemm_reduction(problem, variant.width, nullptr, nullptr);
     plan.tasks = grid.blocks;
-    plan.shared_bytes = grid.sums.bytes;
+    plan.shared_bytes = grid.sums.bytes(options.most_sum_bytes);
   } else {
     const GemmCorrelation grid = plan_gemm_correlation(problem, variant.width, nullptr, nullptr);
     plan.tasks = grid.blocks;
@@ -97,8 +97,9 @@ Plan plan(const Problem& problem, Pass pass, const Options& options) {
   const bool lowers = pass == Pass::input_gradient && phase_count(problem) > 0;
   const Problem lowered = lowers ? input_gradient_phase(problem, 0).problem : problem;
   const bool reduces = pass == Pass::weight_gradient;
-  const std::optional<Plan> depthwise =
-      prefers_depthwise(lowered, options) ? plan_depthwise(lowered, reduces) : std::nullopt;
+  const std::optional<Plan> depthwise = prefers_depthwise(lowered, options)
+                                            ? plan_depthwise(lowered, reduces, options)
+                                            : std::nullopt;
   Plan result = depthwise ? *depthwise : plan_gemm(lowered, reduces, options);
   if (pass == Pass::input_gradient) result.tasks *= phase_count(problem);
   return result;

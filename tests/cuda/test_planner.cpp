@@ -1,5 +1,7 @@
 // The planner's rules. No kernel runs.
 #include "check.h"
+#include "cuda/depthwise_plan.h"
+#include "cuda/gemm_plan.h"
 #include "trial.h"
 
 namespace tileconv::test {
@@ -47,6 +49,22 @@ TEST(scratch_stays_bounded_as_the_batch_grows) {
     for (const Pass pass : kPasses) {
       const Problem problem = layer(DType::float32, 512 / channels, channels, 1 << 20);
       CHECK(cuda::plan(problem, pass, {90}).shared_bytes <= 128 << 20);
+    }
+  }
+}
+
+// Rounding error grows with the length of a running sum.
+TEST(running_sums_stay_short_however_large_the_weights_and_the_batch) {
+  constexpr Index kMostPositions = 2 * 8192;
+  for (const Index batch : {8, 512, 1 << 15}) {
+    for (const Index channels : {64, 512, 4096}) {
+      const Index positions = batch * 56 * 56;
+      const Problem dense = layer(DType::float32, 1, channels, batch);
+      const auto gemm = cuda::plan_gemm_reduction(dense, 64, nullptr, nullptr);
+      CHECK(positions / gemm.sums.splits <= kMostPositions);
+      const Problem narrow = layer(DType::float32, channels / 8, 8, batch);
+      const auto window = cuda::plan_depthwise_reduction(narrow, nullptr, nullptr);
+      CHECK(window && positions / window->sums.splits <= kMostPositions);
     }
   }
 }

@@ -33,6 +33,17 @@ TEST(a_launch_runs_each_thread_of_each_block) {
   CHECK(run_kernel<WritesItsIndex>({}, 5 * 96, 5) == counting<int>(5 * 96));
 }
 
+struct AddsInPlace : SmallKernel<float, float, 96> {
+  static TILECONV_DEVICE void run(const Arguments& arguments, Index) {
+    store_global(arguments.out + thread_index(), 5.0F);
+    add_to_global(arguments.out + thread_index(), load_global(arguments.in + thread_index()));
+  }
+};
+
+TEST(an_addition_to_global_memory_keeps_what_was_there) {
+  CHECK(run_kernel<AddsInPlace>(counting<float>(96), 96) == counting<float>(96, 5));
+}
+
 // Each thread takes the value of one in another warp, from the far end of shared memory.
 template <class T, int kBytes>
 struct Reverses : SmallKernel<T, T, 128, kBytes> {

@@ -193,6 +193,28 @@ TEST(depthwise_kernels_match_float64_on_every_path) {
   reach_paths("depthwise", kernels);
 }
 
+// Room for two splits, for three, and for all but one. Integers show any that is lost or doubled.
+TEST(weight_gradients_match_float64_when_made_in_rounds) {
+  Random random(seed());
+  for (const Family family : {Family::direct, Family::depthwise}) {
+    for (const DType dtype : {DType::float32, DType::float64, DType::float16}) {
+      const Layer layer{dtype, random.one_in(2), 6, 2, 2, 3, {1, 16, 17}, {1, 1, 3}};
+      Trial trial{layer.problem(), Pass::weight_gradient, {architectures().front(), false, family}};
+      const auto scratch = [&] {
+        return plan(trial.problem, trial.pass, trial.options).shared_bytes;
+      };
+      const Index all_splits = scratch();
+      trial.options.most_sum_bytes = 0;
+      const Index one_split = scratch() / 2;
+      CHECK(all_splits >= 5 * one_split);
+      for (const Index bytes : {Index{0}, 3 * one_split, all_splits - one_split}) {
+        trial.options.most_sum_bytes = bytes;
+        check_trial(trial, random, Values::integers);
+      }
+    }
+  }
+}
+
 TEST(strided_input_gradients_write_every_phase) { reach_paths("direct input gradient", {}); }
 
 TEST(empty_problems_give_zeros_or_the_bias) { reach_paths("pass", {"pass 0", "pass 1", "pass 2"}); }

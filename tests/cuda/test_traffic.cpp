@@ -42,16 +42,35 @@ void check_traffic(Layer layer, double most_bank_passes, double most_sectors) {
 // A window that starts off a sector's edge takes one sector more, so 1 is out of reach for those.
 TEST(traffic_of_a_dense_layer) {
   check_traffic({.in_channels = 32, .out_channels = 128, .input = {1, 16, 16}, .kernel = {1, 3, 3}},
-                1.1, 1.25);
+                1.05, 1.2);
 }
 
 TEST(traffic_of_a_depthwise_layer) {
-  check_traffic({.batch = 2, .groups = 96, .input = {1, 56, 56}, .kernel = {1, 7, 7}}, 1.1, 1.7);
+  check_traffic({.batch = 2, .groups = 96, .input = {1, 56, 56}, .kernel = {1, 7, 7}}, 1.02, 1.65);
 }
 
-// In a contiguous tensor, neighbouring lanes hold different phases, whose segments share banks.
 TEST(traffic_of_a_strided_depthwise_layer) {
-  check_traffic({.groups = 96, .input = {1, 112, 112}, .kernel = {1, 3, 3}, .stride = 2}, 1.3, 1.5);
+  check_traffic({.groups = 96, .input = {1, 112, 112}, .kernel = {1, 3, 3}, .stride = 2}, 1.02,
+                1.4);
+}
+
+TEST(traffic_of_a_dilated_depthwise_layer) {
+  check_traffic({.groups = 96, .input = {1, 64, 64}, .kernel = {1, 3, 3}, .dilation = 2}, 1.02,
+                1.35);
+  check_traffic({.groups = 96, .input = {1, 64, 64}, .kernel = {1, 3, 3}, .dilation = 4}, 1.02,
+                1.35);
+}
+
+// A warp can't share its 32 banks evenly among these numbers of segments.
+TEST(traffic_of_steps_that_are_no_power_of_two) {
+  check_traffic({.groups = 96, .input = {1, 96, 96}, .kernel = {1, 5, 5}, .stride = 3}, 1.25, 2);
+  check_traffic({.groups = 96, .input = {1, 33, 33}, .kernel = {1, 3, 3}, .dilation = 6}, 1.25,
+                1.45);
+}
+
+// X3D's: in bfloat16, a position's channels are aligned to 8 bytes alone.
+TEST(traffic_of_channels_that_are_no_whole_chunks) {
+  check_traffic({.groups = 108, .input = {16, 28, 28}, .kernel = {3, 3, 3}}, 1.02, 2.05);
 }
 
 }  // namespace

@@ -46,6 +46,11 @@ void store_global(V* target, const V& value, bool valid = true, Where where = Wh
   if (valid) *target = value;
 }
 
+template <class S>
+void add_to_global(S* target, S value, Where where = Where::current()) {
+  store_global(target, load_global(target, true, where) + value, true, where);
+}
+
 template <class T>
 void copy_async(Chunk<T>* target, const T* source, bool valid, Where where = Where::current()) {
   // The manual makes no exception for a copy that reads nothing.
