@@ -48,6 +48,7 @@ def layers_on_cpu(script, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", HostEvent)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: None)
     return module
 
 
