@@ -52,6 +52,7 @@ TEST(traffic_of_a_depthwise_layer) {
 TEST(traffic_of_a_strided_depthwise_layer) {
   check_traffic({.groups = 96, .input = {1, 112, 112}, .kernel = {1, 3, 3}, .stride = 2}, 1.02,
                 1.4);
+  check_traffic({.groups = 96, .input = {1, 128, 128}, .kernel = {1, 7, 7}, .stride = 4}, 1.03, 2);
 }
 
 TEST(traffic_of_a_dilated_depthwise_layer) {
@@ -59,6 +60,8 @@ TEST(traffic_of_a_dilated_depthwise_layer) {
                 1.35);
   check_traffic({.groups = 96, .input = {1, 64, 64}, .kernel = {1, 3, 3}, .dilation = 4}, 1.02,
                 1.35);
+  check_traffic({.groups = 96, .input = {1, 64, 64}, .kernel = {1, 3, 3}, .dilation = 8}, 1.03,
+                1.5);
 }
 
 // A warp can't share its 32 banks evenly among these numbers of segments.
