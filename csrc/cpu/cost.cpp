@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/halo.h"
-#include "cpu/winograd_tiles.h"
+#include "cpu/winograd_points.h"
 #include "cpu/zones.h"
 
 namespace tileconv::cpu {
@@ -31,7 +31,7 @@ constexpr double kAddLanesCycles = 12;
 constexpr double kTileElements = 30e3;
 constexpr double kPositionsPenalty = 1.02;
 // For each square of vectors.
-constexpr double kInputTransformCycles = 300;
+constexpr double kInputTransformCycles = 320;
 constexpr double kOutputTransformCycles = 150;
 constexpr double kWeightTransformCycles = 250;
 // Winograd's operands come from further out in the cache than a direct tile's.
@@ -161,11 +161,12 @@ struct Model {
     const double side = real(shape.side);
     const Index dilation = shape.sheets[1] / correlation.axes[2].phase_count();
     const double input_squares = parts * (correlation.axes[0].taps > 1 ? kWinogradDepthHalo : 1);
-    const double each_square = outputs * kPoints * (terms * fma + (reduces ? 0 : kFinishCycles)) +
-                               input_squares * (groups * blocks_of(input) * kInputTransformCycles +
-                                                side * kSide * move_blocks(input, dilation)) +
-                               outputs * kOutputTransformCycles +
-                               side * side * move_blocks(output, shape.sheets[1]);
+    const double each_square =
+        outputs * kPoints *
+            (terms * fma * needed_share(correlation, shape) + (reduces ? 0 : kFinishCycles)) +
+        input_squares * (groups * blocks_of(input) * kInputTransformCycles +
+                         side * kSide * move_blocks(input, dilation)) +
+        outputs * kOutputTransformCycles + side * side * move_blocks(output, shape.sheets[1]);
     const double each_box =
         outputs * terms * (kWeightTransformCycles + real(shape.taps * shape.taps) * kPackCycles);
     const double boxes = std::max(1.0, squares / kWinogradSquaresInBox);

@@ -7,7 +7,7 @@
 
 #include "cpu/parallel.h"
 #include "cpu/scratch.h"
-#include "cpu/winograd_tiles.h"
+#include "cpu/winograd_points.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -69,6 +69,7 @@ struct Tiling {
     const Range some_groups = groups[take_digit(number, groups.pieces())];
     return {some_outputs, tiles.place(some_groups, number)};
   }
+  Index channels_at_once() const { return shared_weights ? correlation.input.channels : chunk; }
   Index slices() const { return ceil_div(correlation.output.channels, slice); }
   // One set of transformed weights for each phase, block of groups and slice.
   Index weight_sets() const {
@@ -121,8 +122,8 @@ Tiling::Tiling(const Job& job, Index squares)
                         (shape.taps - 1) * shape.parts[1] * phases[3] + shape.parts[1]},
                        dtype);
   term_stride = ceil_div(slice, blocks.channel_unit()) * job.kernels.lanes;
-  weight_point_stride = staggered(
-      (shared_weights ? channels : chunk) * tiles.terms_per_channel() * term_stride, dtype);
+  weight_point_stride =
+      staggered(channels_at_once() * tiles.terms_per_channel() * term_stride, dtype);
 }
 
 // Transforms the weights of some input and output channels, in the phase of a place.
@@ -168,15 +169,18 @@ void expand_weights(const Tiling& tiling, const Place& place, Range slice, Range
 
 struct Shared {
   Tiling tiling;
-  std::vector<Step> steps;  // Of all channels if the weights are shared, else of a chunk.
+  // For each phase. Of all channels if the weights are shared, else of a chunk.
+  std::vector<std::array<Selection<Step>, kPointKinds>> steps;
   Address weights;
   std::atomic<bool> finite{true};
 
-  Address weight_set(const Place& place, Range slice) const {
+  Index phase_of(const Place& place) const {
     const Coordinates phases = tiling.correlation.phase_counts();
-    const Index phase = place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
+    return place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
+  }
+  Address weight_set(const Place& place, Range slice) const {
     const Index group = place.groups.begin / tiling.job.blocking().group_unit();
-    const Index set = (phase * tiling.groups.finest_pieces() + group) * tiling.slices() +
+    const Index set = (phase_of(place) * tiling.groups.finest_pieces() + group) * tiling.slices() +
                       slice.begin / tiling.slice;
     return weights + set * kPoints * tiling.weight_point_stride;
   }
@@ -223,7 +227,7 @@ class Worker {
     const Task task = tiling_.task(number);
     const Place& place = task.place;
     const Range channels{0, tiling_.correlation.input.channels};
-    tiles_.list_squares(place, tiling_.input, tiling_.output, rows_);
+    squares_.update(tiles_, place, tiling_.input, tiling_.output);
     tiles_.expand_input(place, channels, scratch_[kStaging], tiling_.input, scratch_[kInputPoints]);
     for_each_slice(task.outputs, tiling_.slice, [&](Range slice) {
       // Meanwhile, fetch where this slice goes and, with the last one, the next task's input.
@@ -249,22 +253,29 @@ class Worker {
     const bool shared = tiling_.shared_weights;
     const Address weights = shared ? shared_.weight_set(place, slice) : scratch_[kWeightPoints];
     const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
-    for_each_slice({0, channels}, shared ? channels : tiling_.chunk, [&](Range chunk) {
+    const Index most_channels = tiling_.channels_at_once();
+    const auto& all_steps = shared_.steps[shared_.phase_of(place)];
+    for_each_slice({0, channels}, most_channels, [&](Range chunk) {
       if (!shared) expand_weights(tiling_, place, slice, chunk, scratch_[kWeights], weights);
       const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, chunk.begin);
       for (Index point = 0; point < kPoints; ++point) {
-        kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
-                           .b = (weights + point * tiling_.weight_point_stride).data,
-                           .c = (output + point * tiling_.output.point_stride).data,
-                           .rows = rows_.data(),
-                           .row_count = std::ssize(rows_),
-                           .columns = columns_.data(),
-                           .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                           .steps = shared_.steps.data(),
-                           .step_count = chunk.size * tiles_.terms_per_channel(),
-                           .a_has_lanes = blocks.across_groups,
-                           .start = chunk.begin == 0 ? Start::zero : Start::previous,
-                           .prefetch = prefetch});
+        const Selection<Line>& squares = squares_.of(point);
+        const std::vector<Step>& steps = all_steps[kind_of(point)].needed;
+        Product product{.a = (input + point * tiling_.input.point_stride).data,
+                        .b = (weights + point * tiling_.weight_point_stride).data,
+                        .c = (output + point * tiling_.output.point_stride).data,
+                        .rows = squares.needed.data(),
+                        .row_count = std::ssize(squares.needed),
+                        .columns = columns_.data(),
+                        .column_count = ceil_div(slice.size, blocks.channel_unit()),
+                        .steps = steps.data(),
+                        .step_count = std::ssize(steps) / most_channels * chunk.size,
+                        .a_has_lanes = blocks.across_groups,
+                        .start = chunk.begin == 0 ? Start::zero : Start::previous,
+                        .prefetch = prefetch};
+        kernels_.multiply(product);
+        if (chunk.begin == 0)
+          zero_rows(kernels_, product, squares.spare.data(), std::ssize(squares.spare));
       }
     });
   }
@@ -291,7 +302,8 @@ class Worker {
   const Kernels& kernels_;
   const Scratch scratch_;
   Lookahead lookahead_;
-  std::vector<Line> rows_, columns_;
+  SquareLists<Line> squares_;
+  std::vector<Line> columns_;
 };
 
 Plan describe(const Job& job) {
@@ -308,10 +320,11 @@ Plan describe(const Job& job) {
 bool run(const Job& job, int threads) {
   Shared shared{fitted_tiling<Tiling>(job, most_squares(job))};
   Tiling& tiling = shared.tiling;
-  const Index channels = tiling.shared_weights ? job.correlation.input.channels : tiling.chunk;
-  for (const Index term : tiling.tiles.list_terms(tiling.input, channels)) {
-    shared.steps.push_back({term, std::ssize(shared.steps) * tiling.term_stride});
-  }
+  const std::vector<Index> terms = tiling.tiles.list_terms(tiling.input, tiling.channels_at_once());
+  for_each_position(job.correlation.phase_counts(), [&](const Coordinates& phase) {
+    shared.steps.push_back(select_terms<Step>(tiling.tiles, {.sheet = {phase[2], phase[3]}}, terms,
+                                              std::ssize(terms), tiling.term_stride));
+  });
   std::optional<Scratch> weights;
   if (tiling.shared_weights) {
     shared.weights =

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/reduce.h"
-#include "cpu/winograd_tiles.h"
+#include "cpu/winograd_points.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -68,9 +68,9 @@ class Reducer final : public BoxReducer {
   Reducer(const Tiling& tiling, const Scratch& scratch)
       : tiling_(tiling), tiles_(tiling.tiles), kernels_(tiling.job.kernels), scratch_(scratch) {
     const Index terms_in_slice = tiling.input_slice * tiles_.terms_per_channel();
-    for (const Index term : tiles_.list_terms(tiling.input, tiling.reduction.inputs.largest())) {
-      rows_.push_back({term, std::ssize(rows_) % terms_in_slice * tiling.term_stride});
-    }
+    rows_ = select_terms<Line>(tiles_, {},
+                               tiles_.list_terms(tiling.input, tiling.reduction.inputs.largest()),
+                               terms_in_slice, tiling.term_stride);
     for (Index block = 0; block < tiling.term_stride / kernels_.lanes; ++block) {
       columns_.push_back({block * tiling.output.tile.channel_stride, block * kernels_.lanes});
     }
@@ -78,7 +78,7 @@ class Reducer final : public BoxReducer {
 
   bool add(Index box, const WeightPiece& piece, Start start) override {
     const Place place = tiles_.place(piece.groups, box);
-    tiles_.list_squares(place, tiling_.input, tiling_.output, steps_);
+    squares_.update(tiles_, place, tiling_.input, tiling_.output);
     tiles_.expand_input(place, piece.inputs, scratch_[kStaging], tiling_.input,
                         scratch_[kInputPoints]);
     bool finite = true;
@@ -130,19 +130,26 @@ class Reducer final : public BoxReducer {
   void multiply(Index group, Range inputs, Index blocks, Prefetch* prefetch) const {
     const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, 0);
     const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
-    const Index terms = tiles_.terms_per_channel();
+    const Index channels = tiling_.reduction.inputs.largest();
     for (Index point = 0; point < kPoints; ++point) {
-      kernels_.multiply({.a = (input + point * tiling_.input.point_stride).data,
-                         .b = (output + point * tiling_.output.point_stride).data,
-                         .c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data,
-                         .rows = rows_.data() + inputs.begin * terms,
-                         .row_count = inputs.size * terms,
-                         .columns = columns_.data(),
-                         .column_count = blocks,
-                         .steps = steps_.data(),
-                         .step_count = std::ssize(steps_),
-                         .a_has_lanes = tiling_.job.blocking().across_groups,
-                         .prefetch = prefetch});
+      const Selection<Line>& rows = rows_[kind_of(point)];
+      const std::vector<Step>& steps = squares_.of(point).needed;
+      const Index needed = std::ssize(rows.needed) / channels;
+      const Index spare = tiles_.terms_per_channel() - needed;
+      const Product product{
+          .a = (input + point * tiling_.input.point_stride).data,
+          .b = (output + point * tiling_.output.point_stride).data,
+          .c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data,
+          .rows = rows.needed.data() + inputs.begin * needed,
+          .row_count = inputs.size * needed,
+          .columns = columns_.data(),
+          .column_count = blocks,
+          .steps = steps.data(),
+          .step_count = std::ssize(steps),
+          .a_has_lanes = tiling_.job.blocking().across_groups,
+          .prefetch = prefetch};
+      kernels_.multiply(product);
+      zero_rows(kernels_, product, rows.spare.data() + inputs.begin * spare, inputs.size * spare);
     }
   }
 
@@ -176,8 +183,9 @@ class Reducer final : public BoxReducer {
   const Kernels& kernels_;
   const Scratch& scratch_;
   Lookahead lookahead_;
-  std::vector<Line> rows_, columns_;
-  std::vector<Step> steps_;
+  std::array<Selection<Line>, kPointKinds> rows_;
+  std::vector<Line> columns_;
+  SquareLists<Step> squares_;
 };
 
 Plan describe(const Job& job) {

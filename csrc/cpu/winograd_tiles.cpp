@@ -48,7 +48,11 @@ std::optional<SquareShape> square_shape(const Correlation& correlation) {
   }
   shape.side = kSide + 1 - shape.taps;
   for (int i = 0; i < 2; ++i) {
-    shape.extents[i + 2] = ceil_div(correlation.output.size[i + 2], shape.sheets[i] * shape.side);
+    const Index outputs = ceil_div(correlation.output.size[i + 2], shape.sheets[i]);
+    shape.extents[i + 2] = ceil_div(outputs, shape.side);
+    const Index beyond = shape.extents[i + 2] * shape.side - outputs;
+    shape.overhangs[i] = beyond >= 1;
+    shape.lead[i] = beyond >= 2 ? 1 : 0;
   }
   return shape;
 }
@@ -157,8 +161,8 @@ Region WinogradTiles::input_region(const Place& place) const {
   for (int i = 0; i < 2; ++i) {
     const Axis& axis = phase(place, i).axis;
     const Index dilation = shape_.sheets[i] / job_.correlation.axes[i + 1].phase_count();
-    const Index first_output =
-        place.sheet[i] % dilation + place.box.origin[i + 2] * shape_.side * dilation;
+    const Index first_output = place.sheet[i] % dilation +
+                               (place.box.origin[i + 2] * shape_.side - shape_.lead[i]) * dilation;
     region.runs[i + 2] = {first_output * axis.stride - axis.pad, size[i + 2], dilation};
   }
   return region;
@@ -209,8 +213,8 @@ Region WinogradTiles::output_region(const Place& place, Range channels) const {
   Region region = box_region(place.groups, channels, place.box);
   for (int i = 0; i < 2; ++i) {
     Run& run = region.runs[i + 2];
-    run = {place.sheet[i] + run.first * shape_.side * shape_.sheets[i], run.count * shape_.side,
-           shape_.sheets[i]};
+    run = {place.sheet[i] + (run.first * shape_.side - shape_.lead[i]) * shape_.sheets[i],
+           run.count * shape_.side, shape_.sheets[i]};
   }
   return region;
 }

@@ -21,6 +21,9 @@ struct SquareShape {
   Index taps = 0, side = 0;
   std::array<Index, 2> parts{}, sheets{};  // Along the height and the width.
   Coordinates extents{};                   // Of one sheet: batch, depth, and squares.
+  // Squares that cover too much begin one output early, so that both ends leave out a point.
+  std::array<Index, 2> lead{};
+  std::array<bool, 2> overhangs{};
 
   Index part_count() const { return parts[0] * parts[1]; }
   Index sheet_count() const { return sheets[0] * sheets[1]; }
@@ -71,13 +74,7 @@ class WinogradTiles {
   std::vector<Index> list_terms(const PointLayout& input, Index channels) const;
   Index terms_per_channel() const { return shape_.part_count() * job_.correlation.axes[0].taps; }
 
-  // Lists the squares of a place: where each is among the input's points and among the output's.
-  template <class Pair>
-  void list_squares(const Place& place, const PointLayout& input, const PointLayout& output,
-                    std::vector<Pair>& offsets) const {
-    list_positions(place.box.size, scaled(input.tile.stride, {1, depth_.advance(), 1, 1}),
-                   output.tile.stride, 1, offsets);
-  }
+  Index depth_advance() const { return depth_.advance(); }
   Index vector_fmas(const Place& place, Index inputs, Range outputs) const {
     return kPoints * volume(place.box.size) * inputs * terms_per_channel() *
            job_.lanes_for(place.groups, outputs) / job_.kernels.lanes;

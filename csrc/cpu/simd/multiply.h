@@ -66,6 +66,15 @@ TILECONV_INLINE const T* pinned(const T* pointer) {
   return pointer;
 }
 
+// For a vector with several uses. GCC would read it from memory again in each FMA.
+template <int kUses, class V>
+TILECONV_INLINE V loaded_once(V value) {
+#if defined(TILECONV_AVX512) || defined(TILECONV_AVX2)
+  if constexpr (kUses > 1) asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class T, bool kLanesInA, int kRows, int kColumns>
 void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;
@@ -93,20 +102,20 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
     if constexpr (kColumns <= kRows) {
       V held[kColumns];
       TILECONV_UNROLL
-      for (int j = 0; j < kColumns; ++j) held[j] = load(b[j] + at.b);
+      for (int j = 0; j < kColumns; ++j) held[j] = loaded_once<kRows>(load(b[j] + at.b));
       TILECONV_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const V passing = load_a(a[r] + at.a);
+        const V passing = loaded_once<kColumns>(load_a(a[r] + at.a));
         TILECONV_UNROLL
         for (int j = 0; j < kColumns; ++j) sums[r][j] = fma(passing, held[j], sums[r][j]);
       }
     } else {
       V held[kRows];
       TILECONV_UNROLL
-      for (int r = 0; r < kRows; ++r) held[r] = load_a(a[r] + at.a);
+      for (int r = 0; r < kRows; ++r) held[r] = loaded_once<kColumns>(load_a(a[r] + at.a));
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        const V passing = load(b[j] + at.b);
+        const V passing = loaded_once<kRows>(load(b[j] + at.b));
         TILECONV_UNROLL
         for (int r = 0; r < kRows; ++r) sums[r][j] = fma(held[r], passing, sums[r][j]);
       }
