@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tileconv
-from conv_cases import ERROR_BOUNDS, REAL_DTYPES, Case, output_and_gradients, widened
+from conv_cases import ERROR_BOUNDS, REAL_DTYPES, Case, laid_out, output_and_gradients, widened
 from tileconv import _C
 
 CHANNELS_LAST = ("channels_last",) * 3
@@ -28,6 +28,10 @@ LAYERS = {
     "depthwise": Case((4, 40, 41, 41), (40, 1, 5, 5), 2, 2, groups=40),
     "depthwise, one sweep": Case((4, 48, 41, 41), (48, 1, 7, 7), 1, 3, groups=48),
     "narrow groups": Case((2, 80, 30, 30), (80, 4, 3, 3), 1, 1, groups=20, layouts=CHANNELS_LAST),
+    "classifier": Case((5, 40, 7, 7), (72, 40, 7, 7)),
+    "generator": Case((9, 100, 1, 1), (100, 48, 4, 4), transposed=True),
+    "kernel near its input": Case((2, 8, 33, 33), (8, 8, 31, 31)),
+    "overlap and add": Case((2, 64, 300), (64, 1, 32), 16, transposed=True, bias=False),
     "filter": Case((2, 1, 20_000), (1, 1, 33), padding=16),
 }
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
@@ -43,7 +47,7 @@ def same_bits(first, second):
 
 
 def forced_passes(case, tensors, upstream, **choice):
-    input, weight, bias = (tensor.detach() for tensor in tensors)
+    input, weight, bias, *_ = *(tensor.detach() for tensor in tensors), None
     settings = case.operator_arguments
     return [
         _C.forward(input, weight, bias, *settings, **choice),
@@ -70,8 +74,24 @@ def test_relative_error_stays_in_bounds(case, dtype, positive):
     for isa in _C.available_isas():
         for family in (None, "winograd"):
             results = forced_passes(case, tensors, upstream, isa=isa, family=family)
-            for ours, theirs in zip(results, exact, strict=True):
+            for ours, theirs in zip(results[: len(exact)], exact, strict=True):
                 assert (ours - theirs).norm() <= ERROR_BOUNDS[dtype] * theirs.norm(), (isa, family)
+
+
+@pytest.mark.parametrize("groups", [1, 256])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_long_sums_of_equal_terms_stay_in_bounds(groups, layout):
+    """The gradient of a mean. Equal terms round the same way each time, so their errors add up."""
+    channels = 256 if groups > 1 else 32
+    input = torch.full((1, 1, 1, 1), 0.7).expand(128, channels, 28, 28)
+    case = Case(input.shape, (channels, channels // groups, 3, 3), 1, 1, groups=groups)
+    tensors = [laid_out(input.contiguous(), layout), torch.ones(case.weight), torch.ones(channels)]
+    upstream = torch.full_like(tensors[0], 1 / input.numel())
+    *_, of_weight, of_bias = output_and_gradients(case.ours, tensors, upstream)
+    term, taps = upstream.flatten()[0].item(), torch.tensor([27.0, 28, 27]).double()
+    exact_weight = 128 * term * input[0, 0, 0, 0].item() * taps.outer(taps)
+    for ours, exact in [(of_weight, exact_weight), (of_bias, 128 * 28 * 28 * term)]:
+        assert (ours.double() / exact - 1).abs().max() <= ERROR_BOUNDS[torch.float32] / 2
 
 
 @each_layer

@@ -1,11 +1,12 @@
 """The planner's promises, checked on its plans without running a kernel."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tileconv
@@ -79,21 +80,36 @@ def extreme_layers(draw):
         return values[:1] * rank if square else values
 
     groups = draw(st.sampled_from([1, 1, 1, 3, 64, 2000]))
-    counts = [1, 2, 3, 17, 64, 500, 4096] if groups < 64 else [1, 1, 4, 24]
+    counts = [1, 2, 3, 17, 64, 500, 8192] if groups < 64 else [1, 1, 4, 24]
     c_in, c_out = (groups * draw(st.sampled_from(counts)) for _ in range(2))
-    kernel = per_axis(1, 2, 3, 3, 5, 7, {1: 200_000, 2: 101, 3: 11}[rank])
-    stride, dilation = per_axis(1, 1, 2, 3, 16, 45), per_axis(1, 1, 2, 300)
+    kernel = per_axis(1, 2, 3, 3, 5, 7, 31, {1: 200_000, 2: 101, 3: 11}[rank])
+    stride, dilation = per_axis(1, 1, 2, 3, 16, 45, 1000), per_axis(1, 1, 2, 300)
     padding = tuple(d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True))
     input = tuple(n + d for n, d in zip(per_axis(1, 14, 200, 2000), dilation, strict=True))
     batch, transposed = draw(st.sampled_from([1, 64])), draw(st.booleans())
     sizes = input, kernel, stride, padding, dilation
-    return Layer("", "", batch, c_in, c_out, *sizes, groups, transposed)
+    layer = Layer("", "", batch, c_in, c_out, *sizes, groups, transposed)
+    assume(batch * c_out * math.prod(layer.output) < 2**56)
+    return layer
 
 
 @settings(max_examples=200)
 @given(extreme_layers(), st.sampled_from([torch.float32, torch.float64]))
 def test_scratch_is_bounded_for_any_layer(layer, dtype):
     assert_scratch_bounded(layer, dtype)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("outputs", [1, 2, 5])
+def test_an_input_gradient_costs_about_what_its_forward_pass_does(rank, outputs):
+    """With a kernel that nearly covers the input, its lowering would be nearly all padding."""
+    kernel = {1: 2**16, 2: 128, 3: 64}[rank]
+    input, weight = (
+        torch.empty(4, 16, *[kernel + outputs - 1] * rank),
+        torch.empty(16, 16, *[kernel] * rank),
+    )
+    forward, gradient = (_C.plan(name, input, weight).multiplications for name in PASSES[:2])
+    assert forward <= gradient <= 3**rank * forward
 
 
 def test_each_kind_of_layer_gets_its_family():

@@ -185,6 +185,7 @@ void bind_convolution(py::module_& module) {
       .def_property_readonly("family", [](const Plan& self) { return name(self.family); })
       .def_readonly("tiles", &Plan::tiles)
       .def_readonly("reason", &Plan::reason)
+      .def_readonly("multiplications", &Plan::multiplications)
       .def_readonly("tasks", &Plan::tasks)
       .def_readonly("thread_bytes", &Plan::thread_bytes)
       .def_readonly("shared_bytes", &Plan::shared_bytes);

@@ -5,6 +5,24 @@
 #include <utility>
 
 namespace tileconv {
+namespace {
+
+// The t in [0, modulus) with t * b = a (mod modulus), where b and the modulus are coprime. This is
+// Euclid's algorithm on the congruences modulus * t = 0 and b * t = a.
+Index divide_modulo(Index a, Index b, Index modulus) {
+  std::pair<Index, Index> larger{modulus, 0};
+  std::pair<Index, Index> smaller{b % modulus, a % modulus};
+  while (smaller.first > 1) {
+    const Index times = larger.first / smaller.first;
+    const auto product =
+        static_cast<Index>(static_cast<__int128>(times) * smaller.second % modulus);
+    larger =
+        std::exchange(smaller, {larger.first % smaller.first, (larger.second - product) % modulus});
+  }
+  return (smaller.second + modulus) % modulus;
+}
+
+}  // namespace
 
 Index phase_count(const Axis& axis) { return std::min(axis.stride, axis.input); }
 
@@ -15,17 +33,15 @@ AxisPhase axis_phase(const Axis& axis, Index phase) {
   // Tap t reaches the phase when the stride divides phase + pad - t * dilation.
   const Index common = std::gcd(axis.stride, axis.dilation);
   const Index period = axis.stride / common;
-  for (Index tap = axis.kernel - 1; tap >= std::max<Index>(0, axis.kernel - period); --tap) {
-    const Index reach = tap * axis.dilation - axis.pad - phase;
-    if (reach % axis.stride != 0) continue;
-    result.axis.kernel = tap / period + 1;
-    result.axis.pad = reach / axis.stride;
-    result.first_tap = tap;
-    if (result.axis.kernel > 1) {
-      result.axis.dilation = axis.dilation / common;
-      result.tap_step = -period;
-    }
-    break;
+  if ((phase + axis.pad) % common != 0) return result;
+  const Index lowest = divide_modulo((phase + axis.pad) / common, axis.dilation / common, period);
+  if (lowest >= axis.kernel) return result;
+  result.axis.kernel = (axis.kernel - 1 - lowest) / period + 1;
+  result.first_tap = lowest + (result.axis.kernel - 1) * period;
+  result.axis.pad = (result.first_tap * axis.dilation - axis.pad - phase) / axis.stride;
+  if (result.axis.kernel > 1) {
+    result.axis.dilation = axis.dilation / common;
+    result.tap_step = -period;
   }
   return result;
 }

@@ -21,11 +21,12 @@ constexpr std::string_view name(Family family) {
 // It depends on the problem and the instruction set alone: never on threads, caches or timing.
 struct Plan {
   Family family = Family::direct;
-  std::string tiles;       // The tile sizes, in words.
-  std::string reason;      // Why this family.
-  Index tasks = 0;         // Pieces of work that can run at once.
-  Index thread_bytes = 0;  // Scratch for each thread.
-  Index shared_bytes = 0;  // Scratch for all threads: packed weights or partial sums.
+  std::string tiles;           // The tile sizes, in words.
+  std::string reason;          // Why this family.
+  double multiplications = 0;  // Of the direct method, padding included. On CPU only.
+  Index tasks = 0;             // Pieces of work that can run at once.
+  Index thread_bytes = 0;      // Scratch for each thread.
+  Index shared_bytes = 0;      // Scratch for all threads: packed weights or partial sums.
 };
 
 }  // namespace tileconv

@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(tileconv_cpu STATIC
   convolution.cpp correlation.cpp cost.cpp depthwise_backward.cpp direct_correlate.cpp
-  direct_reduce.cpp direct_tiles.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp parallel.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
+  direct_reduce.cpp direct_tiles.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp parallel.cpp pieces.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
   winograd_correlate.cpp winograd_points.cpp winograd_reduce.cpp winograd_tiles.cpp zones.cpp)
 target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX)
 

@@ -1,17 +1,16 @@
 #include "cpu/convolution.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "cpu/depthwise_backward.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
+#include "cpu/pieces.h"
 #include "cpu/planner.h"
 
 namespace tileconv::cpu {
 namespace {
-
-// A tile holds every phase of its positions. Beyond this, each phase is a pass of its own.
-constexpr Index kMostPhases = 2048;
 
 bool is_empty(const Problem& problem, Index channels, Index Axis::* length) {
   const Extents extents = problem.extents(length);
@@ -41,8 +40,9 @@ Job make_job(const Problem& given, Pass pass, const Operands& operands, const Op
                                        : forward_correlation(problem, operands)};
 }
 
-Choice choose_for(Job& job, const Problem& problem, Pass pass, const Options& options, bool exact) {
-  const Choice choice = choose(job, pass, options, winograd_allowed(problem, options), exact);
+Choice choose_for(Job& job, const Problem& problem, Pass pass, const Options& options,
+                  bool non_finite) {
+  const Choice choice = choose(job, pass, options, winograd_allowed(problem, options), non_finite);
   job.lanes = choice.lanes;
   job.cycles = choice.cycles;
   return choice;
@@ -50,16 +50,31 @@ Choice choose_for(Job& job, const Problem& problem, Pass pass, const Options& op
 
 void run(const Problem& problem, Pass pass, const Operands& operands, const Options& options) {
   Job job = make_job(problem, pass, operands, options);
-  for (const bool exact : {false, true}) {
-    const Choice choice = choose_for(job, problem, pass, options, exact);
+  for (const bool again : {false, true}) {
+    const Choice choice = choose_for(job, problem, pass, options, again);
     if (driver_for(choice.family, pass).run(job, threads_for(job.cycles, options.threads))) return;
   }
+  throw std::logic_error("the planner chose a driver that refuses NaN for the second attempt too");
 }
 
 Operands operands_of(const Problem& problem, const void* x, const void* w, const void* y,
                      const void* bias) {
   const DType dtype = problem.dtype;
   return {{x, dtype}, {w, dtype}, {y, dtype}, {bias, dtype}};
+}
+
+Plan plan_whole(const Problem& problem, Pass pass, const Options& options) {
+  Job job =
+      make_job(problem, pass, operands_of(problem, nullptr, nullptr, nullptr, nullptr), options);
+  const Choice choice = choose_for(job, problem, pass, options, false);
+  Plan result = driver_for(choice.family, pass).describe(job);
+  result.family = choice.family;
+  const Correlation& correlation = job.correlation;
+  result.multiplications =
+      static_cast<double>(volume(correlation.extents())) * static_cast<double>(correlation.taps()) *
+      static_cast<double>(problem.groups * problem.in_channels * problem.out_channels);
+  result.reason = reason_for(choice, job, pass, winograd_allowed(problem, options));
+  return result;
 }
 
 void store_zeros(const View& view) {
@@ -77,17 +92,16 @@ void store_zeros(const View& view) {
 
 Plan plan(const Problem& problem, Pass pass, const Options& options) {
   if (has_no_positions(problem, pass)) return {.tiles = "none", .reason = "a tensor is empty"};
-  if (pass == Pass::input_gradient && phase_count(problem) > kMostPhases) {
-    return plan(input_gradient_phase(problem, 0).problem, Pass::forward, options);
-  }
-  Job job =
-      make_job(problem, pass, operands_of(problem, nullptr, nullptr, nullptr, nullptr), options);
-  const Choice choice = choose_for(job, problem, pass, options, false);
-  Plan result = driver_for(choice.family, pass).describe(job);
-  result.family = choice.family;
-  result.reason = reason_for(choice, job, pass, winograd_allowed(problem, options));
-  if (pass == Pass::input_gradient && may_sweep_at_once(problem) &&
-      choice.family == Family::depthwise) {
+  if (pass != Pass::input_gradient) return plan_whole(problem, pass, options);
+  const Problem rewritten = with_fewer_taps(problem, false);
+  const Pieces pieces(rewritten);
+  const Piece middle = pieces[pieces.count() / 2];
+  Plan result = plan_whole(middle.problem, middle.pass, options);
+  if (pieces.count() > 1)
+    result.tiles += ", in each of " + std::to_string(pieces.count()) + " pieces";
+  result.tasks *= pieces.count();
+  result.multiplications *= static_cast<double>(pieces.count());
+  if (may_sweep_at_once(problem) && result.family == Family::depthwise) {
     result.reason += "; the weight gradient, if wanted too, comes from the same sweep";
   }
   return result;
@@ -103,16 +117,18 @@ void input_gradient(const Problem& problem, const void* y, const void* w, const 
                     const Options& options) {
   if (has_no_positions(problem, Pass::input_gradient)) return;
   const Operands operands = operands_of(problem, x, w, y, bias);
-  if (phase_count(problem) <= kMostPhases)
-    return run(problem, Pass::input_gradient, operands, options);
-  for_each_task(phase_count(problem), options.threads, [&](Index index) {
-    const Phase phase = input_gradient_phase(problem, index);
-    Options alone = options;
-    alone.threads = 1;
-    run(phase.problem, Pass::forward,
-        {operands.y, operands.w + phase.weight_offset, operands.x + phase.output_offset,
-         operands.bias},
-        alone);
+  const Problem rewritten = with_fewer_taps(problem, bias != nullptr);
+  const Pieces pieces(rewritten);
+  // Many pieces run side by side, and a few one after the other, each on all threads.
+  const bool side_by_side = pieces.count() >= Index{4} * options.threads;
+  Options each = options;
+  if (side_by_side) each.threads = 1;
+  for_each_task(pieces.count(), side_by_side ? options.threads : 1, [&](Index index) {
+    const Piece piece = pieces[index];
+    Operands moved{operands.x + piece.result_offset, operands.w + piece.weight_offset, operands.y,
+                   operands.bias};
+    if (piece.pass == Pass::forward) std::swap(moved.x, moved.y);
+    run(piece.problem, piece.pass, moved, each);
   });
 }
 

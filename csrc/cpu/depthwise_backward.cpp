@@ -12,7 +12,7 @@
 namespace tileconv::cpu {
 namespace {
 
-enum Buffer : std::uint8_t { kUpstream, kInput, kWeights };
+enum Buffer : std::uint8_t { kUpstream, kInput, kWeights, kBoxSums };
 
 struct Sweep {
   const Job& job;
@@ -106,18 +106,23 @@ class Reducer final : public BoxReducer {
                                   ceil_div(groups.size, kernels_.lanes));
   }
 
-  // The centre tap reads each position of the output's gradient once.
+  // The centre tap reads each position of the output's gradient once. Rows are added up apart from
+  // the running sum, whose rounding errors would grow with their number.
   void add_bias(const Tile& upstream, const Coordinates& size, const WeightPiece& piece) const {
     const Address centre = upstream.data + taps_[taps_.size() / 2].a;
+    const Index vectors = ceil_div(piece.groups.size, kernels_.lanes);
+    const Address sums = scratch_[kBoxSums];
+    zero_elements(sums, vectors * kernels_.lanes);
     for_each_position({size[0], size[1], size[2], 1}, [&](const Coordinates& row) {
       kernels_.sum({.from = (centre + dot(row, upstream.layout.stride)).data,
                     .terms = size[kWidth],
                     .term_stride = upstream.layout.stride[kWidth],
-                    .to = piece.bias.data.data,
-                    .vectors = ceil_div(piece.groups.size, kernels_.lanes),
+                    .to = sums.data,
+                    .vectors = vectors,
                     .from_stride = upstream.layout.group_stride,
-                    .to_stride = piece.bias.layout.group_stride});
+                    .to_stride = kernels_.lanes});
     });
+    add_to_bias(kernels_, {piece.bias.layout, sums}, 1, piece.groups.size, 1, piece.bias);
   }
 
   const Sweep& sweep_;
@@ -161,7 +166,7 @@ bool run_depthwise_backward(const Job& job, const View& weights, const View& inp
   sweep.packed_weights = TileLayout(job.blocking(), groups, 1, size, job.kernels.dtype);
   reduction.boxes = sweep.tiles.grid.count();
   reduction.buffers = {sweep.tiles.input.elements, sweep.input.elements,
-                       sweep.packed_weights.elements};
+                       sweep.packed_weights.elements, round_up(groups, job.kernels.lanes)};
   return run_reduction(job, reduction, threads, [&sweep](const Scratch& scratch) {
     return std::make_unique<Reducer>(sweep, scratch);
   });

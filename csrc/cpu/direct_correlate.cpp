@@ -21,9 +21,6 @@ constexpr Index kChunkChannelsOfGroups = 16;
 constexpr Index kChunkStepsOfAllPhases = 16384;
 // The sums that a task carries from chunk to chunk.
 constexpr Index kCarriedBytes = 2 << 20;
-// Weights are packed once for all threads if this many boxes use them and they fit L3.
-constexpr Index kBoxesToShare = 3;
-constexpr Index kSharedBytes = 6 << 20;
 
 enum Buffer : std::uint8_t { kInput, kWeights, kOutput, kBias };
 enum class Staging : std::uint8_t { in_place, shared, local };
@@ -68,8 +65,11 @@ Index choose_chunk(const Job& job) {
   const Correlation& correlation = job.correlation;
   const Blocking blocks = input_blocking(job.lanes, job.kernels.lanes, correlation.input);
   const Index taps = std::max<Index>(1, correlation.taps());
+  const Coordinates& kernel =
+      correlation.weights.size;  // All of it is staged, whether used or not.
   Index most =
-      std::min(kChunkSteps * volume(correlation.phase_counts()), kChunkStepsOfAllPhases) / taps;
+      std::min(kChunkSteps * volume(correlation.phase_counts()) / taps,
+               kChunkStepsOfAllPhases / std::max<Index>(1, kernel[1] * kernel[2] * kernel[3]));
   if (blocks.across_groups) most = std::min(most, kChunkChannelsOfGroups);
   most = std::min(most, blocks.lanes > 1 ? kChunkSteps : kChunkPlanes);
   return std::max<Index>(1,

@@ -15,9 +15,13 @@
 namespace tileconv::cpu {
 namespace {
 
-// The input that is staged at once: rows of the product, and channels of all lanes.
+// The input that is staged at once: rows of the product, and channels, with lanes across groups or
+// not.
 constexpr Index kSliceRows = 576;
-constexpr Index kSliceChannels = 160;
+constexpr Index kSliceInputs = 160;
+constexpr Index kSliceInputsOfGroups = 20;
+// A product passes over the outputs once, so only this many of them count against L2.
+constexpr Index kCachedOutputs = 160;
 // The output channels of a piece, which are staged at once.
 constexpr Index kMostOutputs = 256;
 // With lanes across positions, a slice's vectors of sums stay in L2.
@@ -47,22 +51,21 @@ Tiling::Tiling(const Job& job)
   const Index group_unit = job.blocking().group_unit();
   const Index input_unit = input_blocking(job.lanes, vector, correlation.input).channel_unit();
   const Index most_inputs =
-      std::min(kSliceRows / taps, 2 * kSliceChannels / std::max<Index>(2, group_unit));
+      std::min(kSliceRows / taps, group_unit > 1 ? kSliceInputsOfGroups : kSliceInputs);
   slice = std::max<Index>(1, Split(correlation.input.channels, input_unit, most_inputs).largest());
   rows_at_once = job.by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
 
   const Index output_unit = job.lanes == Lanes::channels ? vector : job.kernels.tile_columns;
   const Index most_outputs = job.by_position()
-                                 ? std::min(kMostSumVectors / rows_at_once, kSliceChannels)
+                                 ? std::min(kMostSumVectors / rows_at_once, kCachedOutputs)
                                  : kMostOutputs / group_unit;
   reduction.taps = {correlation.axes[0].taps, correlation.axes[1].taps, correlation.axes[2].taps};
   reduction.groups = groups_together(job);
   split_weights(job, output_unit, most_outputs, round_up(ceil_div(kLeastRows, taps), input_unit),
                 std::numeric_limits<Index>::max(), reduction);
 
-  // A product passes over the outputs once, so they need not all stay in L2.
   const Index outputs = reduction.outputs.largest();
-  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kSliceChannels)},
+  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kCachedOutputs)},
                       wanted_chunks(job, reduction));
   output = tiles.output_layout(outputs);
   reduction.boxes = tiles.grid.count();

@@ -16,10 +16,11 @@ namespace tileconv::cpu {
 
 // The micro-kernel's contract. For each row r, column j and lane l:
 //
-//   c[r.out + j.out + l] = start + sum over steps s of  a[r.in + s.a] * b[j.in + s.b + l]
+//   c[r.out + j.out + l] = (sum over steps s of  a[r.in + s.a] * b[j.in + s.b + l]) + start
 //
 // Tables of offsets carry all geometry, so one loop serves every rank, stride, dilation and pass.
-// The order of each sum depends on the steps alone: splitting rows or columns changes no bit.
+// The order of each sum depends on the steps and `step_run` alone: splitting rows or columns
+// changes no bit.
 struct Line {  // A row or a column.
   Index in, out;
 };

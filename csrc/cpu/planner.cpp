@@ -9,6 +9,7 @@
 #include "cpu/cost.h"
 #include "cpu/direct_tiles.h"
 #include "cpu/scratch.h"
+#include "cpu/winograd_tiles.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -20,15 +21,22 @@ bool can_run(Family family, Lanes lanes, bool winograd_allowed) {
 }
 
 // The smallest tile has every tap for a block of channels. With a huge kernel and few channels, its
-// spare lanes would take many times the weights.
-bool wastes_scratch(const Job& job, Lanes lanes) {
+// spare lanes would take many times the weights. Winograd's smallest tile has all points of every
+// input channel.
+bool wastes_scratch(const Job& job, const Choice& choice) {
   const Correlation& correlation = job.correlation;
   const View& weights = correlation.weights;
   const Index vector = job.kernels.lanes;
-  const Index channels = input_blocking(lanes, vector, correlation.input).channel_unit();
-  const Index block = blocking_for(lanes, vector).lanes * channels;
+  const Blocking blocks = blocking_for(choice.lanes, vector);
+  const Index most_elements = kThreadBytes / 4 / job.element_bytes();
+  if (choice.family == Family::winograd) {
+    const Index terms = correlation.axes[0].taps * square_shape(correlation)->part_count();
+    return kPoints * terms * correlation.input.channels * blocks.group_unit() > most_elements;
+  }
+  const Index block =
+      blocks.lanes * input_blocking(choice.lanes, vector, correlation.input).channel_unit();
   return block > weights.groups * weights.channels * weights.size[0] &&
-         block * correlation.taps() * job.element_bytes() > kThreadBytes / 4;
+         block * correlation.taps() > most_elements;
 }
 
 template <class Visit>
@@ -50,15 +58,15 @@ std::string_view words_for(Lanes lanes) {
 }  // namespace
 
 Choice choose(const Job& job, Pass pass, const Options& options, bool winograd_allowed,
-              bool exact) {
+              bool non_finite) {
   Choice best;
   using Rank = std::tuple<bool, bool, bool, double>;
   Rank lowest{true, true, true, std::numeric_limits<double>::infinity()};
-  for_each_candidate(job, pass, winograd_allowed && !exact, [&](const Choice& choice) {
-    if (exact && pass == Pass::weight_gradient && choice.lanes == Lanes::positions) return;
+  for_each_candidate(job, pass, winograd_allowed && !non_finite, [&](const Choice& choice) {
+    if (non_finite && pass == Pass::weight_gradient && choice.lanes == Lanes::positions) return;
     const Rank rank{options.family.value_or(choice.family) != choice.family,
                     options.lanes.value_or(choice.lanes) != choice.lanes,
-                    wastes_scratch(job, choice.lanes), choice.cycles};
+                    wastes_scratch(job, choice), choice.cycles};
     if (rank >= lowest) return;
     lowest = rank;
     best = choice;

@@ -12,8 +12,10 @@ struct Choice {
   double cycles = 0;
 };
 
-// With `exact`, only a driver that never spreads a NaN or an infinity is chosen.
-Choice choose(const Job& job, Pass pass, const Options& options, bool winograd_allowed, bool exact);
+// If the operands are `non_finite`, only a driver that never spreads a NaN or an infinity is
+// chosen.
+Choice choose(const Job& job, Pass pass, const Options& options, bool winograd_allowed,
+              bool non_finite);
 
 const Driver& driver_for(Family family, Pass pass);
 

@@ -19,8 +19,8 @@ constexpr Index kMostPartialBytes = 6 << 20;
 constexpr Index kMostPartialWeights = 4;
 // In positions. A shorter chunk isn't worth its partial sums.
 constexpr Index kShortestChunk = 512;
-// Rounding errors grow with the length of a chunk.
-constexpr Index kLongestChunk = 1 << 18;
+// Rounding errors grow with the length of a chunk, so this is aimed at as far as those bytes allow.
+constexpr Index kAccurateChunk = 1 << 18;
 constexpr int kSumsBuffer = std::tuple_size_v<BufferSizes> - 1;
 
 // Chunks come in powers of two, which divide evenly among most numbers of threads.
@@ -71,7 +71,7 @@ Schedule::Schedule(const Job& job, const Reduction& given)
       ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces());
   const Index cheap =
       std::min(power_below(kCheapPartialBytes / bytes), power_above(for_groups_alone));
-  const Index accurate = power_below(positions / kLongestChunk);
+  const Index accurate = power_below(positions / kAccurateChunk);
   const Index most =
       std::min({reduction.boxes, positions / kShortestChunk,
                 std::max(kMostPartialBytes, kMostPartialWeights * weight_bytes) / bytes});

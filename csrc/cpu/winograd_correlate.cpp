@@ -12,9 +12,6 @@
 namespace tileconv::cpu {
 namespace {
 
-// Transformed weights, four times as many, are shared if this many boxes use them and they fit L3.
-constexpr Index kBoxesToShare = 3;
-constexpr Index kSharedBytes = 7 << 20;
 // With shared weights, the points of a box should stay in L2, but have enough rows for each weight.
 constexpr Index kPointBytes = 512 << 10;
 constexpr Index kLeastSquares = 32;

@@ -26,9 +26,10 @@ Reduction split_reduction(const Job& job) {
                                shape.taps * shape.parts[1]},
                       .groups = split_groups(job)};
   const Index squares = std::min(kMostSquares, volume(shape.extents));
+  const Index depth_halo = reduction.taps[0] > 1 ? 2 : 1;  // It about doubles the squares.
   const Index channel_bytes = kPoints * squares * shape.part_count() *
                               round_up(reduction.groups.largest(), blocks.group_unit()) *
-                              job.element_bytes() * (reduction.taps[0] > 1 ? 2 : 1);
+                              job.element_bytes() * depth_halo;
   const Index unit = blocks.across_groups ? job.kernels.tile_columns : blocks.lanes;
   split_weights(job, unit, kMostOutputs, unit, kInputPointBytes / channel_bytes, reduction);
   return reduction;

@@ -73,6 +73,9 @@ WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
     : job_(job), shape_(*square_shape(job.correlation)), groups_(split_groups(job).largest()) {
   const PhasedAxis& depth = job.correlation.axes[0];
   const auto side = static_cast<double>(shape_.side);
+  // The depth's halo is transformed too, so then part of a square's cost goes by what is staged.
+  // With the halos of all axes, that is about twice the box.
+  const double staged_share = depth.taps > 1 ? 1.0 / 3 : 0;
   grid_ = Grid({.extents = shape_.extents,
                 .staged =
                     [&](Coordinates box) {
@@ -80,9 +83,8 @@ WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
                       return Coordinates{box[0], box[1], (box[2] - 1) * shape_.side + kSide,
                                          (box[3] - 1) * shape_.side + kSide};
                     },
-                // The depth's halo is transformed too, so it counts.
-                .staged_cost = depth.taps > 1 ? 1 / (3 * side * side) : 0,
-                .own_cost = depth.taps > 1 ? 1.0 / 3 : 1,
+                .staged_cost = staged_share / (side * side),
+                .own_cost = 1 - 2 * staged_share,
                 .budget = static_cast<double>(squares),
                 .wanted_boxes = ceil_div(wanted_boxes, shape_.sheet_count()),
                 .planar = job.planar()});

@@ -111,6 +111,8 @@ inline Problem random_shape(Random& random) {
   const auto any_stride = [&] { return random.pick({1, 1, 1, 1, 1, 2, 2, 2, 3, 4, 8, 50}); };
   const Index kernel = any_kernel();
   const Index stride = any_stride();
+  const bool covering = random.one_in(12);
+  const bool framing = random.one_in(12);
   const bool square = !random.one_in(4);
   for (int a = kAxes - problem.rank; a < kAxes; ++a) {
     Index length = random.one_in(3) ? random.pick({8, 16, 32, 64}) + random.pick({0, 0, -1, 1})
@@ -118,6 +120,16 @@ inline Problem random_shape(Random& random) {
     if (random.one_in(problem.rank == 1 ? 3 : 12)) length *= random.between(2, 40);
     const Index own_kernel = square ? kernel : any_kernel();
     problem.axes[a] = random_axis(random, own_kernel, square ? stride : any_stride(), length);
+    if (framing) {  // Whole frames, as in a patch embedding or a filter bank.
+      const Index hop = random.pick({2, 3, 4, 16});
+      const Index hops = random.between(1, 3);
+      const Index pad = random.between(0, 1);
+      problem.axes[a] = {
+          (length + hops - 1) * hop, length + 2 * pad, hops * hop, hop, 1, pad * hop};
+    } else if (covering && !random.one_in(4)) {  // The kernel is about as long as the input.
+      const Index outputs = std::min(length, random.pick<Index>({1, 1, 2, 3}));
+      problem.axes[a] = {.input = length, .output = outputs, .kernel = length + 1 - outputs};
+    }
   }
   if (random.one_in(100))
     *random.pick({&problem.batch, &problem.in_channels, &problem.out_channels}) = 0;
