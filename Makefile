@@ -56,7 +56,8 @@ test-neon: | .venv/requirements.installed
 test-old-cpus: $(BUILD)/build.ninja
 	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential
 	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/cpu_differential 150 3000000
-	$(RUN_CPP) qemu-x86_64 -cpu max,-avx512f $(BUILD)/tests/cpp/cpu_differential 150 4000000
+	$(RUN_CPP) READABLE_END_GUARD=1 qemu-x86_64 -cpu max,-avx512f \
+	  $(BUILD)/tests/cpp/cpu_differential 150 4000000
 
 # The CUDA kernels in a host emulator: it takes neither nvcc nor a GPU.
 test-cuda: $(BUILD)/build.ninja

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <vector>
@@ -59,6 +60,9 @@ class GuardedTensor {
     if (mapping == MAP_FAILED) throw std::bad_alloc();
     mapping_ = static_cast<char*>(mapping);
     mprotect(mapping_ + page, open_bytes, PROT_READ | PROT_WRITE);
+    // qemu's AVX2 faults on lanes that a load masks off, which no real CPU does.
+    static const bool readable_end = std::getenv("READABLE_END_GUARD") != nullptr;
+    if (readable_end) mprotect(mapping_ + page + open_bytes, page, PROT_READ);
     first_ = mapping_ + page + (guard_end ? open_bytes - bytes() : 0);
     clear();
   }
