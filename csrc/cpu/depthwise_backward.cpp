@@ -12,7 +12,7 @@
 namespace tileconv::cpu {
 namespace {
 
-enum Buffer : std::uint8_t { kUpstream, kInput, kWeights, kBoxSums };
+enum Buffer : std::uint8_t { kUpstream, kInput, kWeights };
 
 struct Sweep {
   const Job& job;
@@ -78,7 +78,10 @@ class Reducer final : public BoxReducer {
                Start::zero);
       finite &= kernels_.all_finite(sums.data, std::ssize(taps_));
     }
-    if (piece.bias.data) add_bias(upstream, box.size, piece);
+    if (piece.bias.data) {  // The centre tap reads each position of the output's gradient once.
+      const Tile centre{upstream.layout, upstream.data + taps_[taps_.size() / 2].a};
+      add_to_bias(kernels_, centre, box.size, groups.size, 1, piece.bias);
+    }
     if (!in_place_) store_tile(kernels_, gradient, region, result);
     return finite;
   }
@@ -104,25 +107,6 @@ class Reducer final : public BoxReducer {
     lookahead_.add(correlation_.output, box_region(groups, {0, 1}, next));
     return lookahead_.spread_over(2 * std::ssize(position_rows_) * std::ssize(taps_) *
                                   ceil_div(groups.size, kernels_.lanes));
-  }
-
-  // The centre tap reads each position of the output's gradient once. Rows are added up apart from
-  // the running sum, whose rounding errors would grow with their number.
-  void add_bias(const Tile& upstream, const Coordinates& size, const WeightPiece& piece) const {
-    const Address centre = upstream.data + taps_[taps_.size() / 2].a;
-    const Index vectors = ceil_div(piece.groups.size, kernels_.lanes);
-    const Address sums = scratch_[kBoxSums];
-    zero_elements(sums, vectors * kernels_.lanes);
-    for_each_position({size[0], size[1], size[2], 1}, [&](const Coordinates& row) {
-      kernels_.sum({.from = (centre + dot(row, upstream.layout.stride)).data,
-                    .terms = size[kWidth],
-                    .term_stride = upstream.layout.stride[kWidth],
-                    .to = sums.data,
-                    .vectors = vectors,
-                    .from_stride = upstream.layout.group_stride,
-                    .to_stride = kernels_.lanes});
-    });
-    add_to_bias(kernels_, {piece.bias.layout, sums}, 1, piece.groups.size, 1, piece.bias);
   }
 
   const Sweep& sweep_;
@@ -166,7 +150,7 @@ bool run_depthwise_backward(const Job& job, const View& weights, const View& inp
   sweep.packed_weights = TileLayout(job.blocking(), groups, 1, size, job.kernels.dtype);
   reduction.boxes = sweep.tiles.grid.count();
   reduction.buffers = {sweep.tiles.input.elements, sweep.input.elements,
-                       sweep.packed_weights.elements, round_up(groups, job.kernels.lanes)};
+                       sweep.packed_weights.elements};
   return run_reduction(job, reduction, threads, [&sweep](const Scratch& scratch) {
     return std::make_unique<Reducer>(sweep, scratch);
   });

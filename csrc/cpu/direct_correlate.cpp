@@ -23,26 +23,25 @@ constexpr Index kChunkStepsOfAllPhases = 16384;
 constexpr Index kCarriedBytes = 2 << 20;
 
 enum Buffer : std::uint8_t { kInput, kWeights, kOutput, kBias };
-enum class Staging : std::uint8_t { in_place, shared, local };
+enum class Staging : std::uint8_t { in_place, kept, each_time };
 
 struct Task {
   Range outputs, groups;
+  Index group_piece;
   Box box;
 };
 
 struct Tiling {
   explicit Tiling(const Job& job);
   bool carries_sums() const { return chunk < correlation.input.channels; }
+  Index chunks() const { return std::max<Index>(1, ceil_div(correlation.input.channels, chunk)); }
   Index tasks() const { return tiles.grid.count() * groups.pieces() * outputs.pieces(); }
   Task task(Index number) const {
     const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
-    const Range some_groups = groups[take_digit(number, groups.pieces())];
-    return {some_outputs, some_groups, tiles.grid[number]};
+    const Index group_piece = take_digit(number, groups.pieces());
+    return {some_outputs, groups[group_piece], group_piece, tiles.grid[number]};
   }
   BufferSizes thread_sizes() const;
-  BufferSizes shared_sizes() const {
-    return {weights_staging == Staging::shared ? weights.elements : 0};
-  }
 
   const Job& job;
   const Correlation& correlation;
@@ -52,7 +51,7 @@ struct Tiling {
   DirectTiles tiles;
   const bool output_in_place;
   TileLayout output, bias, weights;
-  Staging weights_staging = Staging::local;
+  Staging weights_staging = Staging::each_time;
 
  private:
   Index output_elements() const {
@@ -118,17 +117,16 @@ void Tiling::lay_out_weights() {
     return layout;
   };
   weights = lay_out(view.groups, view.channels, view.size[0]);
-  if (tiles.grid.count() >= kBoxesToShare &&
-      weights.elements * job.element_bytes() <= kSharedBytes) {
-    weights_staging = Staging::shared;
+  if (tiles.grid.count() >= kBoxesToKeepWeights &&
+      weights.elements * job.element_bytes() <= kKeptWeightBytes) {
+    weights_staging = Staging::kept;
   } else {
     weights = lay_out(groups.largest(), slice, chunk);
   }
 }
 
 BufferSizes Tiling::thread_sizes() const {
-  return {tiles.input.elements, weights_staging == Staging::local ? weights.elements : 0,
-          output_elements(), bias.elements};
+  return {tiles.input.elements, weights.elements, output_elements(), bias.elements};
 }
 
 // Outputs that sum over the same taps: a phase, or a zone of it.
@@ -142,7 +140,6 @@ struct Zone {
 struct Shared {
   Tiling tiling;
   std::vector<Zone> zones;
-  Address weights;  // Unless each task packs its own.
 };
 
 std::vector<Step> list_steps(const Tiling& tiling, const std::vector<Step>& taps) {
@@ -190,6 +187,8 @@ class Worker {
         correlation_(tiling_.correlation),
         kernels_(tiling_.job.kernels),
         scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype) {
+    if (tiling_.weights_staging == Staging::kept)
+      kept_.resize(tiling_.groups.pieces() * tiling_.outputs.finest_pieces() * tiling_.chunks());
     const Index unit = tiling_.job.blocking().channel_unit();
     channels_.reserve(ceil_div(tiling_.slice, unit));
     for (Index channel = 0; channel < tiling_.slice; channel += unit) {
@@ -229,8 +228,8 @@ class Worker {
         last_slice ? next_slice(chunk, tiling_.chunk, channels, channels) : chunk;
     lookahead_.clear();
     if (last_chunk) lookahead_.add(correlation_.output, output_region(slice));
-    if (tiling_.weights_staging != Staging::shared) {
-      const Range outputs = next_slice(slice, tiling_.slice, task_.outputs, next.outputs);
+    const Range outputs = next_slice(slice, tiling_.slice, task_.outputs, next.outputs);
+    if (!has_kept(next, outputs, next_chunk)) {
       lookahead_.add(correlation_.weights,
                      weight_region(correlation_.weights, next.groups, outputs, next_chunk));
     }
@@ -247,14 +246,25 @@ class Worker {
                       {scaled(task_.box.origin, phases), scaled(task_.box.size, phases)});
   }
 
-  Tile stage_weights(Range slice, Range chunk) const {
-    if (tiling_.weights_staging != Staging::local) {
-      return Tile{tiling_.weights, shared_.weights}.from(task_.groups.begin, slice.begin,
-                                                         {chunk.begin});
-    }
+  // Where a thread notes that it has kept these weights.
+  Index set_of(const Task& task, Range slice, Range chunk) const {
+    const Index slices =
+        task.group_piece * tiling_.outputs.finest_pieces() + slice.begin / tiling_.slice;
+    return slices * tiling_.chunks() + chunk.begin / tiling_.chunk;
+  }
+  bool has_kept(const Task& task, Range slice, Range chunk) const {
+    return tiling_.weights_staging == Staging::kept && kept_[set_of(task, slice, chunk)];
+  }
+
+  Tile stage_weights(Range slice, Range chunk) {
     const View& view = correlation_.weights;
-    const Tile tile{tiling_.weights, scratch_[kWeights]};
+    const Staging staging = tiling_.weights_staging;
+    Tile tile{tiling_.weights, staging == Staging::in_place ? view.data : scratch_[kWeights]};
+    if (staging != Staging::each_time)
+      tile = tile.from(task_.groups.begin, slice.begin, {chunk.begin});
+    if (staging == Staging::in_place || has_kept(task_, slice, chunk)) return tile;
     load_tile(kernels_, view, weight_region(view, task_.groups, slice, chunk), tile);
+    if (staging == Staging::kept) kept_[set_of(task_, slice, chunk)] = true;
     return tile;
   }
 
@@ -346,19 +356,12 @@ class Worker {
   const Correlation& correlation_;
   const Kernels& kernels_;
   const Scratch scratch_;
+  std::vector<bool> kept_;
   Lookahead lookahead_;
   std::vector<Line> channels_, positions_;
   Coordinates listed_size_{};
   Task task_;
 };
-
-void pack_weights(const Job& job, const Tile& packed, int threads) {
-  const View& view = job.correlation.weights;
-  for_each_weight_piece(view, job.blocking(), threads, [&](Range groups, Range channels) {
-    load_tile(job.kernels, view, weight_region(view, groups, channels, {0, view.size[0]}),
-              packed.from(groups.begin, channels.begin));
-  });
-}
 
 Plan describe(const Job& job) {
   Tiling tiling(job);
@@ -367,22 +370,16 @@ Plan describe(const Job& job) {
   Plan plan{.tiles = tiling.tiles.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
                      " channels in, " + std::to_string(tiling.slice) + " out",
             .thread_bytes = scratch_bytes(tiling.thread_sizes(), dtype),
-            .shared_bytes = scratch_bytes(tiling.shared_sizes(), dtype) + table_bytes};
+            .shared_bytes = table_bytes};
   tiling.tiles.grid.share_out(wanted_tasks(job.cycles), 1, tiling.groups, tiling.outputs);
   plan.tasks = tiling.tasks();
   return plan;
 }
 
 bool run(const Job& job, int threads) {
-  Shared shared{.tiling = Tiling(job), .weights = job.correlation.weights.data};
+  Shared shared{.tiling = Tiling(job)};
   Tiling& tiling = shared.tiling;
   shared.zones = list_zones(tiling);
-  std::optional<Scratch> packed;
-  if (tiling.weights_staging == Staging::shared) {
-    shared.weights =
-        packed.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
-    pack_weights(job, {tiling.weights, shared.weights}, threads);
-  }
   tiling.tiles.grid.share_out(threads, 1, tiling.groups, tiling.outputs);
   run_tasks<Worker>(tiling.tasks(), threads, shared);
   return true;

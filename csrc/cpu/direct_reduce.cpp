@@ -179,18 +179,20 @@ class Reducer final : public BoxReducer {
   void add_bias(const WeightPiece& piece, const Coordinates& size) const {
     const Index channels = piece.outputs.size;
     if (!tiling_.job.by_position()) {
-      return add_to_bias(kernels_, output_, volume(size), piece.groups.size, channels, piece.bias);
+      return add_to_bias(kernels_, output_, size, piece.groups.size, channels, piece.bias);
     }
-    const Index vectors = ceil_div(steps_.back().b, kernels_.lanes) + 1;
-    const Tile lanes{TileLayout({.across_groups = true, .lanes = kernels_.lanes}, 1, channels,
-                                {1, 1, 1, 1}, kernels_.dtype),
-                     scratch_[kLaneSums]};
+    // The gaps between the rows hold zeros, so whole vectors cover each plane.
+    const Index vector = kernels_.lanes;
+    const Index vectors =
+        std::min(ceil_div(steps_.back().b, vector) + 1, output_.layout.channel_stride / vector);
+    const Address lanes = scratch_[kLaneSums];
     for (Index group = 0; group < piece.groups.size; ++group) {
-      zero_elements(lanes.data, lanes.layout.elements);
-      add_to_bias(kernels_, output_.from(group, 0),
-                  std::min(vectors, output_.layout.channel_stride / kernels_.lanes), 1, channels,
-                  lanes);
-      kernels_.add_lanes(lanes.data.data, piece.bias.at(group, 0).data, channels);
+      zero_elements(lanes, channels * vector);
+      for (Index channel = 0; channel < channels; ++channel) {
+        kernels_.add_rows(output_.at(group, channel).data, vectors, vector,
+                          (lanes + channel * vector).data, 1);
+      }
+      kernels_.add_lanes(lanes.data, piece.bias.at(group, 0).data, channels);
     }
   }
 

@@ -81,14 +81,6 @@ struct CopyKernels {
   CopyKernel scattered;   // Any strides.
 };
 
-// For each of `vectors` vectors, adds the sum of its terms to `to`.
-struct Sum {
-  const void* from;
-  Index terms, term_stride;
-  void* to;
-  Index vectors, from_stride, to_stride;
-};
-
 // Winograd tiles have this many points a side, whatever their kernel.
 inline constexpr int kSide = 6;
 inline constexpr int kPoints = kSide * kSide;
@@ -118,7 +110,10 @@ struct Kernels {
   Index lanes;
   Index tile_rows, tile_columns;  // The register tile for large products.
   void (*multiply)(const Product&);
-  void (*sum)(const Sum&);
+  // Adds `count` rows of vectors, `stride` apart, to one row.
+  void (*add_rows)(const void* rows, Index count, Index stride, void* to, Index vectors);
+  // Adds the vectors of a box with four axes to one vector.
+  void (*add_box)(const void* first, const Index* size, const Index* stride, void* to);
   // Adds the lanes of each vector to one element.
   void (*add_lanes)(const void* vectors, void* to, Index count);
   bool (*all_finite)(const void* vectors, Index count);

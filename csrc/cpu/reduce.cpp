@@ -13,7 +13,7 @@ namespace {
 // The sums of one task.
 constexpr Index kPieceBytes = 5 << 19;
 // Up to here, partial sums cost less than the restaging that finer pieces would need.
-constexpr Index kCheapPartialBytes = 2 << 20;
+constexpr Index kCheapPartialBytes = 5 << 18;
 // Their limit: these bytes, or so many times the weights.
 constexpr Index kMostPartialBytes = 6 << 20;
 constexpr Index kMostPartialWeights = 4;
@@ -161,22 +161,22 @@ void merge_chunks(const Schedule& schedule, Address partial_sums, int threads) {
     // A few chunks at a time, because prefetchers follow only so many streams.
     constexpr Index kChunksAtOnce = 8;
     for_each_slice({1, schedule.chunks - 1}, kChunksAtOnce, [&](Range chunks) {
-      job.kernels.sum({.from = (first + chunks.begin * elements).data,
-                       .terms = chunks.size,
-                       .term_stride = elements,
-                       .to = first.data,
-                       .vectors = vectors[task].size,
-                       .from_stride = vector,
-                       .to_stride = vector});
+      job.kernels.add_rows((first + chunks.begin * elements).data, chunks.size, elements,
+                           first.data, vectors[task].size);
     });
   });
-  for_each_weight_piece(job.correlation.weights, job.blocking(), threads,
-                        [&](Range groups, Range outputs) {
-                          WeightPiece piece{groups, outputs, {0, job.correlation.input.channels}};
-                          locate_piece(schedule.sums, partial_sums, piece);
-                          if (!job.correlation.bias.data) piece.bias.data = {};
-                          store_piece(job, piece);
-                        });
+  const View& weights = job.correlation.weights;
+  Split groups(weights.groups, job.blocking().group_unit());
+  Split outputs(weights.channels, job.blocking().channel_unit());
+  threads = threads_for(static_cast<double>(elements) / 2, threads);
+  share_out(threads, 1, {&groups, &outputs});
+  for_each_task(groups.pieces() * outputs.pieces(), threads, [&](Index task) {
+    const Range some_outputs = outputs[take_digit(task, outputs.pieces())];
+    WeightPiece piece{groups[task], some_outputs, {0, job.correlation.input.channels}};
+    locate_piece(schedule.sums, partial_sums, piece);
+    if (!job.correlation.bias.data) piece.bias.data = {};
+    store_piece(job, piece);
+  });
 }
 
 }  // namespace
@@ -195,9 +195,8 @@ void split_weights(const Job& job, Index output_unit, Index most_outputs, Index 
 }
 
 Index wanted_chunks(const Job& job, const Reduction& reduction) {
-  // The finest pieces stage the most, so they are not counted on.
-  const Index pieces = reduction.groups.finest_pieces() *
-                       ceil_div(reduction.outputs.finest_pieces(), 2) *
+  // The finest pieces stage the most, so only half of them are counted on.
+  const Index pieces = reduction.groups.finest_pieces() * reduction.outputs.finest_pieces() *
                        ceil_div(reduction.inputs.finest_pieces(), 2);
   return std::min(power_above(ceil_div(wanted_tasks(job.cycles), pieces)),
                   power_below(volume(job.correlation.extents()) / kShortestChunk));
@@ -233,17 +232,14 @@ bool run_reduction(const Job& job, Reduction reduction, int threads, const MakeR
   return shared.finite;
 }
 
-void add_to_bias(const Kernels& kernels, const Tile& tile, Index positions, Index groups,
+void add_to_bias(const Kernels& kernels, const Tile& tile, const Coordinates& size, Index groups,
                  Index channels, const Tile& bias) {
   const Blocking& blocks = tile.layout.blocking;
   for (Index group = 0; group < groups; group += blocks.group_unit()) {
-    kernels.sum({.from = tile.at(group, 0).data,
-                 .terms = positions,
-                 .term_stride = kernels.lanes,
-                 .to = bias.at(group, 0).data,
-                 .vectors = ceil_div(channels, blocks.channel_unit()),
-                 .from_stride = tile.layout.channel_stride,
-                 .to_stride = bias.layout.channel_stride});
+    for (Index channel = 0; channel < channels; channel += blocks.channel_unit()) {
+      kernels.add_box(tile.at(group, channel).data, size.data(), tile.layout.stride.data(),
+                      bias.at(group, channel).data);
+    }
   }
 }
 

@@ -49,8 +49,8 @@ Plan describe_reduction(const Job& job, const Reduction& reduction);
 using MakeReducer = std::function<std::unique_ptr<BoxReducer>(const Scratch&)>;
 bool run_reduction(const Job& job, Reduction reduction, int threads, const MakeReducer& make);
 
-// Adds up the first `positions` vectors of each plane of `tile`, which holds these output channels.
-void add_to_bias(const Kernels& kernels, const Tile& tile, Index positions, Index groups,
+// Adds up the vectors at these positions of `tile`, for each block of its groups and channels.
+void add_to_bias(const Kernels& kernels, const Tile& tile, const Coordinates& size, Index groups,
                  Index channels, const Tile& bias);
 
 }  // namespace tileconv::cpu

@@ -13,9 +13,11 @@ namespace tileconv::cpu {
 // What a thread may use, beside a small multiple of the weights, and what it keeps between calls.
 inline constexpr Index kThreadBytes = 8 << 20;
 
-// Weights are prepared once for all threads if this many boxes use them, and they fit what is kept.
-inline constexpr Index kBoxesToShare = 3;
-inline constexpr Index kSharedBytes = 7 << 20;
+// A thread keeps the weights that it has prepared for its later tasks, if this many boxes use them
+// and they are no larger than this. Sharing them was slower: writes wait for the other cores'
+// caches.
+inline constexpr Index kBoxesToKeepWeights = 3;
+inline constexpr Index kKeptWeightBytes = 4 << 20;
 
 // The elements of each buffer.
 using BufferSizes = std::array<Index, 6>;

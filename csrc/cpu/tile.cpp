@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/parallel.h"
 #include "cpu/scratch.h"
 #include "cpu/strided_copy.h"
 
@@ -197,19 +196,6 @@ void zero_planes(const Tile& tile, Index groups, Index channels, Index positions
       zero_elements(tile.at(group, channel), positions * blocking.lanes);
     }
   }
-}
-
-void for_each_weight_piece(const View& weights, Blocking blocking, int threads,
-                           const std::function<void(Range, Range)>& visit) {
-  Split groups(weights.groups, blocking.group_unit());
-  Split channels(weights.channels, blocking.channel_unit());
-  const Index elements = weights.groups * weights.channels * volume(weights.size);
-  threads = threads_for(static_cast<double>(elements) / 2, threads);
-  share_out(threads, 1, {&groups, &channels});
-  for_each_task(groups.pieces() * channels.pieces(), threads, [&](Index task) {
-    const Range some_channels = channels[take_digit(task, channels.pieces())];
-    visit(groups[task], some_channels);
-  });
 }
 
 }  // namespace tileconv::cpu

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
 #include "cpu/address.h"
 #include "cpu/kernels.h"
@@ -138,9 +137,5 @@ void store_tile(const Kernels& kernels, const View& view, const Region& region, 
 void zero_elements(Address first, Index count);
 // Zeroes the first positions of these groups and channels.
 void zero_planes(const Tile& tile, Index groups, Index channels, Index positions);
-
-// Shares whole blocks of the weights' groups and output channels among the threads.
-void for_each_weight_piece(const View& weights, Blocking blocking, int threads,
-                           const std::function<void(Range groups, Range channels)>& visit);
 
 }  // namespace tileconv::cpu

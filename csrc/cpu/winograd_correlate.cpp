@@ -2,7 +2,7 @@
 // Then, slice by slice of the output channels, it multiplies point by point and transforms back.
 #include <algorithm>
 #include <atomic>
-#include <optional>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -12,9 +12,9 @@
 namespace tileconv::cpu {
 namespace {
 
-// With shared weights, the points of a box should stay in L2, but have enough rows for each weight.
+// With kept weights, the points of a box should stay in L2, but have enough rows for each weight.
 constexpr Index kPointBytes = 512 << 10;
-constexpr Index kLeastSquares = 32;
+constexpr Index kLeastSquares = 48;
 // Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
 constexpr Index kMostSquares = 96;
 constexpr Index kChunkTerms = 64;
@@ -39,7 +39,7 @@ bool weights_fit(const Job& job, const SquareShape& shape) {
   const Index groups = ceil_div(correlation.output.groups, job.blocking().group_unit());
   return square_bytes(job, correlation.output.channels) * groups * correlation.input.channels *
              shape.part_count() * correlation.axes[0].taps * volume(correlation.phase_counts()) <=
-         kSharedBytes;
+         kKeptWeightBytes;
 }
 
 Index most_squares(const Job& job) {
@@ -66,21 +66,26 @@ struct Tiling {
     const Range some_groups = groups[take_digit(number, groups.pieces())];
     return {some_outputs, tiles.place(some_groups, number)};
   }
-  Index channels_at_once() const { return shared_weights ? correlation.input.channels : chunk; }
+  Index channels_at_once() const { return keeps_weights ? correlation.input.channels : chunk; }
+  Index phase_of(const Place& place) const {
+    const Coordinates phases = correlation.phase_counts();
+    return place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
+  }
+  Index weight_set(const Place& place, Range outputs) const {
+    const Index group = place.groups.begin / job.blocking().group_unit();
+    return (phase_of(place) * groups.finest_pieces() + group) * slices() + outputs.begin / slice;
+  }
   Index slices() const { return ceil_div(correlation.output.channels, slice); }
   // One set of transformed weights for each phase, block of groups and slice.
   Index weight_sets() const {
     return volume(correlation.phase_counts()) * groups.finest_pieces() * slices();
-  }
-  BufferSizes shared_sizes() const {
-    return {shared_weights ? weight_sets() * kPoints * weight_point_stride : 0};
   }
   BufferSizes thread_sizes() const {
     return {tiles.staged_elements(),
             input.elements(),
             output.elements(),
             weights.elements,
-            shared_weights ? 0 : kPoints * weight_point_stride,
+            (keeps_weights ? weight_sets() : 1) * kPoints * weight_point_stride,
             bias.elements};
   }
 
@@ -89,7 +94,7 @@ struct Tiling {
   WinogradTiles tiles;
   Index slice, chunk;
   Split groups, outputs;
-  bool shared_weights;
+  bool keeps_weights;
   PointLayout input, output;
   TileLayout bias;
   TileLayout weights;  // A chunk and a slice, before their transform.
@@ -107,8 +112,8 @@ Tiling::Tiling(const Job& job, Index squares)
   chunk = Split(channels, blocks.channel_unit(), kChunkTerms / tiles.terms_per_channel()).largest();
   groups = split_groups(job);
   outputs = Split(correlation.output.channels, slice);
-  shared_weights = weights_fit(job, shape) &&
-                   tiles.boxes() >= kBoxesToShare * volume(correlation.phase_counts());
+  keeps_weights = weights_fit(job, shape) &&
+                  tiles.boxes() >= kBoxesToKeepWeights * volume(correlation.phase_counts());
   input = tiles.input_points(channels);
   output = tiles.output_points(slice);
   bias = TileLayout(blocks, groups.largest(), slice, {1, 1, 1, 1}, dtype);
@@ -166,45 +171,10 @@ void expand_weights(const Tiling& tiling, const Place& place, Range slice, Range
 
 struct Shared {
   Tiling tiling;
-  // For each phase. Of all channels if the weights are shared, else of a chunk.
+  // For each phase. Of all channels if the weights are kept, else of a chunk.
   std::vector<std::array<Selection<Step>, kPointKinds>> steps;
-  Address weights;
   std::atomic<bool> finite{true};
-
-  Index phase_of(const Place& place) const {
-    const Coordinates phases = tiling.correlation.phase_counts();
-    return place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
-  }
-  Address weight_set(const Place& place, Range slice) const {
-    const Index group = place.groups.begin / tiling.job.blocking().group_unit();
-    const Index set = (phase_of(place) * tiling.groups.finest_pieces() + group) * tiling.slices() +
-                      slice.begin / tiling.slice;
-    return weights + set * kPoints * tiling.weight_point_stride;
-  }
 };
-
-void expand_shared_weights(const Shared& shared, int threads) {
-  const Tiling& tiling = shared.tiling;
-  const Index channels = tiling.correlation.input.channels;
-  Split inputs(channels, 1, tiling.chunk);
-  threads = threads_for(static_cast<double>(tiling.shared_sizes()[0]) / 4, threads);
-  share_out(threads, tiling.weight_sets(), {&inputs});
-  for_each_task(tiling.weight_sets() * inputs.pieces(), threads, [&](Index task) {
-    const Scratch scratch(Scratch::Kind::thread, {tiling.weights.elements},
-                          tiling.job.kernels.dtype);
-    const Range chunk = inputs[take_digit(task, inputs.pieces())];
-    const Index first = take_digit(task, tiling.slices()) * tiling.slice;
-    const Range slice{first, std::min(tiling.slice, tiling.correlation.output.channels - first)};
-    const Index unit = tiling.job.blocking().group_unit();
-    const Index group = take_digit(task, tiling.groups.finest_pieces()) * unit;
-    Place place{{group, std::min(unit, tiling.correlation.output.groups - group)}};
-    place.sheet[1] = take_digit(task, tiling.correlation.axes[2].phase_count());
-    place.sheet[0] = task;
-    expand_weights(tiling, place, slice, chunk, scratch[0],
-                   shared.weight_set(place, slice) +
-                       chunk.begin * tiling.tiles.terms_per_channel() * tiling.term_stride);
-  });
-}
 
 class Worker {
  public:
@@ -213,7 +183,8 @@ class Worker {
         tiling_(shared.tiling),
         tiles_(tiling_.tiles),
         kernels_(tiling_.job.kernels),
-        scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype) {
+        scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype),
+        prepared_(tiling_.keeps_weights ? tiling_.weight_sets() : 1) {
     for (Index block = 0; block < tiling_.term_stride / kernels_.lanes; ++block) {
       columns_.push_back({block * kernels_.lanes, block * tiling_.output.tile.channel_stride});
     }
@@ -244,16 +215,23 @@ class Worker {
 
  private:
   // For one block of groups, which begins at `group` in the tiles.
-  void multiply(const Place& place, Index group, Range slice, Prefetch* prefetch) const {
+  void multiply(const Place& place, Index group, Range slice, Prefetch* prefetch) {
     const Blocking blocks = tiling_.job.blocking();
     const Index channels = tiling_.correlation.input.channels;
-    const bool shared = tiling_.shared_weights;
-    const Address weights = shared ? shared_.weight_set(place, slice) : scratch_[kWeightPoints];
+    const Index set = tiling_.keeps_weights ? tiling_.weight_set(place, slice) : 0;
+    const bool prepared = std::exchange(prepared_[set], tiling_.keeps_weights) != 0;
+    const Address weights = scratch_[kWeightPoints] + set * kPoints * tiling_.weight_point_stride;
     const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
     const Index most_channels = tiling_.channels_at_once();
-    const auto& all_steps = shared_.steps[shared_.phase_of(place)];
+    const auto& all_steps = shared_.steps[tiling_.phase_of(place)];
     for_each_slice({0, channels}, most_channels, [&](Range chunk) {
-      if (!shared) expand_weights(tiling_, place, slice, chunk, scratch_[kWeights], weights);
+      if (!prepared) {
+        for_each_slice(chunk, tiling_.chunk, [&](Range some) {
+          const Index terms_before = (some.begin - chunk.begin) * tiles_.terms_per_channel();
+          expand_weights(tiling_, place, slice, some, scratch_[kWeights],
+                         weights + terms_before * tiling_.term_stride);
+        });
+      }
       const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, chunk.begin);
       for (Index point = 0; point < kPoints; ++point) {
         const Selection<Line>& squares = squares_.of(point);
@@ -298,6 +276,7 @@ class Worker {
   const WinogradTiles& tiles_;
   const Kernels& kernels_;
   const Scratch scratch_;
+  std::vector<std::uint8_t> prepared_;  // For each set of weights.
   Lookahead lookahead_;
   SquareLists<Line> squares_;
   std::vector<Line> columns_;
@@ -307,8 +286,7 @@ Plan describe(const Job& job) {
   auto tiling = fitted_tiling<Tiling>(job, most_squares(job));
   Plan plan{
       .tiles = tiling.tiles.describe() + ", " + std::to_string(tiling.slice) + " channels out",
-      .thread_bytes = tiling.thread_bytes(),
-      .shared_bytes = scratch_bytes(tiling.shared_sizes(), job.kernels.dtype)};
+      .thread_bytes = tiling.thread_bytes()};
   tiling.tiles.share_out(wanted_tasks(job.cycles), tiling.groups, tiling.outputs);
   plan.tasks = tiling.tasks();
   return plan;
@@ -322,12 +300,6 @@ bool run(const Job& job, int threads) {
     shared.steps.push_back(select_terms<Step>(tiling.tiles, {.sheet = {phase[2], phase[3]}}, terms,
                                               std::ssize(terms), tiling.term_stride));
   });
-  std::optional<Scratch> weights;
-  if (tiling.shared_weights) {
-    shared.weights =
-        weights.emplace(Scratch::Kind::shared, tiling.shared_sizes(), job.kernels.dtype)[0];
-    expand_shared_weights(shared, threads);
-  }
   tiling.tiles.share_out(threads, tiling.groups, tiling.outputs);
   run_tasks<Worker>(tiling.tasks(), threads, shared);
   return shared.finite;

@@ -119,7 +119,7 @@ class Reducer final : public BoxReducer {
     const Tile tile = tiles_.output_tile(place, outputs.size, scratch_[kStaging]);
     load_tile(kernels_, tiling_.job.correlation.output, tiles_.output_region(place, outputs), tile);
     if (piece.bias.data) {
-      add_to_bias(kernels_, tile, volume(place.box.size) * side * side, place.groups.size,
+      add_to_bias(kernels_, tile, scaled(place.box.size, {1, 1, side, side}), place.groups.size,
                   outputs.size, piece.bias.from(0, outputs.begin - piece.outputs.begin));
     }
     tiles_.for_each_output_row(place, outputs.size, tile, tiling_.output, scratch_[kOutputPoints],

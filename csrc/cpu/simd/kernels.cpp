@@ -40,20 +40,43 @@ void multiply(const Product& product) {
 }
 
 template <class T>
-void sum(const Sum& task) {
+TILECONV_INLINE Vector<T> sum_of_row(const T* first, Index terms, Index stride) {
   constexpr int kChains = 4;  // Hides the latency of an addition.
-  for (Index v = 0; v < task.vectors; ++v) {
-    const T* from = static_cast<const T*>(task.from) + v * task.from_stride;
-    T* to = static_cast<T*>(task.to) + v * task.to_stride;
-    Vector<T> chains[kChains] = {};
-    Index term = 0;
-    for (; term + kChains <= task.terms; term += kChains) {
-      TILECONV_UNROLL
-      for (int i = 0; i < kChains; ++i) chains[i] += load(from + (term + i) * task.term_stride);
-    }
-    for (; term < task.terms; ++term) chains[0] += load(from + term * task.term_stride);
-    store(to, load(to) + ((chains[0] + chains[1]) + (chains[2] + chains[3])));
+  Vector<T> chains[kChains] = {};
+  Index term = 0;
+  for (; term + kChains <= terms; term += kChains) {
+    TILECONV_UNROLL
+    for (int i = 0; i < kChains; ++i) chains[i] += load(first + (term + i) * stride);
   }
+  for (; term < terms; ++term) chains[0] += load(first + term * stride);
+  return (chains[0] + chains[1]) + (chains[2] + chains[3]);
+}
+
+template <class T>
+void add_rows(const void* rows, Index count, Index stride, void* to, Index vectors) {
+  for (Index at = 0; at < vectors * kLanes<T>; at += kLanes<T>) {
+    T* const total = static_cast<T*>(to) + at;
+    store(total, load(total) + sum_of_row(static_cast<const T*>(rows) + at, count, stride));
+  }
+}
+
+// Each axis has a sum of its own, since rounding errors grow with the length of one.
+template <class T, int kAxesLeft>
+TILECONV_INLINE Vector<T> sum_of_box(const T* first, const Index* size, const Index* stride) {
+  if constexpr (kAxesLeft == 1) {
+    return sum_of_row(first, *size, *stride);
+  } else {
+    Vector<T> total{};
+    for (Index i = 0; i < *size; ++i)
+      total += sum_of_box<T, kAxesLeft - 1>(first + i * *stride, size + 1, stride + 1);
+    return total;
+  }
+}
+
+template <class T>
+void add_box(const void* first, const Index* size, const Index* stride, void* to) {
+  T* const total = static_cast<T*>(to);
+  store(total, load(total) + sum_of_box<T, 4>(static_cast<const T*>(first), size, stride));
 }
 
 template <class T>
@@ -111,9 +134,10 @@ constexpr Kernels make_kernels(DType dtype) {
   kernels.tile_rows = kTileRows;
   kernels.tile_columns = kTileColumns;
   kernels.multiply = multiply<T>;
-  kernels.sum = sum<T>;
+  kernels.add_rows = add_rows<T>;
   kernels.add_lanes = add_lanes<T>;
   kernels.all_finite = all_finite<T>;
+  kernels.add_box = add_box<T>;
   kernels.zero = zero<T>;
   add_format<T, T>(kernels, dtype);
   if constexpr (sizeof(T) == sizeof(float)) {
