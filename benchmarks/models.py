@@ -1,11 +1,13 @@
 """Times a whole training step of transformers' image models after `convert`, beside stock PyTorch.
 
 The models have random weights, so nothing is downloaded. Peak memory is the largest resident size
-of a fresh process that takes a few steps.
+of a fresh process that takes two steps. glibc is told to give freed tensors back at once:
+otherwise the holes in its heap add up to a fifth to either side, and differ from run to run.
 """
 
 import argparse
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -50,7 +52,7 @@ def make_step(name: str, layout: str, batch: int, converted: bool) -> Callable[[
 
 def peak_megabytes(name: str, layout: str, batch: int, converted: bool) -> float:
     step = make_step(name, layout, batch, converted)
-    for _ in range(3):
+    for _ in range(2):
         step()
     # Not getrusage, whose peak a child inherits from its parent.
     status = Path("/proc/self/status").read_text()
@@ -69,7 +71,10 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-memory", action="store_true", help="time alone")
+    parser.add_argument("--default-malloc", action="store_true", help="count those holes too")
     options = parser.parse_args()
+    if not options.default_malloc:  # Only the fresh processes read this.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)
     print(describe_machine())
     for name in [options.model] if options.model else TARGETS:
         for layout in [options.layout] if options.layout else LAYOUTS:
