@@ -95,7 +95,7 @@ struct Model {
       columns = std::min(columns, real(kernels.tile_columns));
       rows = std::min({rows, most_sides - columns, most_sums / columns});
     }
-    constexpr double kLatency = 4;
+    constexpr double kLatency = 4;  // Of an FMA: fewer sums than this wait for each other.
     const double loads = rows * row_load + columns * column_load;
     return std::max(1.0, std::max(loads, kLatency) / (rows * columns));
   }

@@ -18,7 +18,7 @@ struct Job {
   Blocking blocking() const { return blocking_for(lanes, kernels.lanes); }
   // The channels of a group that are multiplied together: whole register tiles, in equal slices.
   Index slice_of(Index channels) const {
-    constexpr Index kSliceChannels = 64;
+    constexpr Index kSliceChannels = 64;  // The widest register tile.
     const Index most = lanes == Lanes::groups ? 2 * kernels.tile_columns : kSliceChannels;
     return Split(channels, blocking().channel_unit(), most).largest();
   }

@@ -9,6 +9,7 @@
 namespace tileconv::cpu {
 namespace {
 
+// A tensor this small is in L2 already, or soon will be.
 constexpr Index kCachedBytes = 256 << 10;
 // More would push the tiles that are in use out of L2.
 constexpr Index kMostLines = 8192;

@@ -7,6 +7,7 @@
 namespace tileconv::cpu {
 namespace {
 
+// A tile holds every phase of its positions, and with more, one position would outgrow L2.
 constexpr Index kMostPhases = 2048;
 // Shorter segments would be all set-up, and fewer would save nothing.
 constexpr Index kShortestSegment = 4;

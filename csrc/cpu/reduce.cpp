@@ -154,7 +154,7 @@ void merge_chunks(const Schedule& schedule, Address partial_sums, int threads) {
   const Index vector = job.kernels.lanes;
   const Index elements = schedule.sums.elements;
   threads = threads_for(static_cast<double>(schedule.chunks * elements) / 4, threads);
-  constexpr Index kVectorsInTask = 256;
+  constexpr Index kVectorsInTask = 256;  // Their sums stay in L1.
   const Split vectors(elements / vector, 1, kVectorsInTask);
   for_each_task(vectors.pieces(), threads, [&](Index task) {
     const Address first = partial_sums + vectors[task].begin * vector;

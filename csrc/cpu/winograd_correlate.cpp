@@ -17,7 +17,7 @@ constexpr Index kPointBytes = 512 << 10;
 constexpr Index kLeastSquares = 48;
 // Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
 constexpr Index kMostSquares = 96;
-constexpr Index kChunkTerms = 64;
+constexpr Index kChunkTerms = 64;  // Their transformed weights about fill L2.
 
 enum Buffer : std::uint8_t {
   kStaging,

@@ -12,6 +12,7 @@ namespace {
 
 // The steps of a product, over which its transform back is spread.
 constexpr Index kMostSquares = 112;
+// Each piece of the weights transforms its channels anew, so pieces are as large as scratch allows.
 constexpr Index kInputPointBytes = 5 << 19;
 constexpr Index kMostOutputs = 1024;
 // The rows of a product, whose results stay in L2.

@@ -9,6 +9,7 @@ namespace {
 
 // Narrow groups in interleaved tensors are staged this many channels at a time.
 constexpr Index kGroupedChannels = 64;
+// Along an axis. A longer stride leaves too few taps, and a wider dilation too few squares.
 constexpr Index kMostParts = 2;
 constexpr Index kMostSheets = 64;
 
