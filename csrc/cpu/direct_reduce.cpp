@@ -65,8 +65,9 @@ Tiling::Tiling(const Job& job)
                 std::numeric_limits<Index>::max(), reduction);
 
   const Index outputs = reduction.outputs.largest();
-  tiles = DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kCachedOutputs)},
-                      wanted_chunks(job, reduction));
+  tiles =
+      DirectTiles(job, {reduction.groups.largest(), slice, std::min(outputs, kCachedOutputs), true},
+                  wanted_chunks(job, reduction));
   output = tiles.output_layout(outputs);
   reduction.boxes = tiles.grid.count();
   reduction.buffers = {tiles.input.elements, output.elements,

@@ -17,6 +17,9 @@ constexpr Index kInterleavedChannels = 256;
 constexpr Index kPlanarChannels = 8;
 // A fair box is this many times as long as its halo.
 constexpr Index kLengthsOfHalo = 3;
+// Steps that jump through a tensor miss the TLB and crowd a few sets of L1. Up to this many
+// register tiles may take them, before a copy is cheaper.
+constexpr Index kMostScatteredReads = 4;
 
 }  // namespace
 
@@ -74,8 +77,11 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
   output_size_ = by_position ? halo.size() : scaled(grid.largest(), correlation.phase_counts());
 
   const bool broadcast = job.lanes == Lanes::channels;
+  const bool scattered =
+      correlation.input.channels_last() == contents.sums_positions &&
+      correlation.output.channels > kMostScatteredReads * job.kernels.tile_columns * vector;
   input_in_place_ = correlation.pointwise() && job.has_compute_type(correlation.input) &&
-                    (broadcast || usable_in_place(correlation.input));
+                    (broadcast ? !scattered : usable_in_place(correlation.input));
   input = input_in_place_ ? TileLayout(broadcast ? Blocking{} : job.blocking(), correlation.input)
                           : TileLayout(input_blocks, groups_, contents.inputs, halo.size(),
                                        job.kernels.dtype, by_position ? vector : 0);

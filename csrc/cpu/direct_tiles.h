@@ -20,6 +20,7 @@ class DirectTiles {
  public:
   struct Contents {
     Index groups, inputs, outputs;  // The last two are channels of a group.
+    bool sums_positions = false;
   };
   DirectTiles() = default;
   // The boxes are as large as L2 allows for such tiles, unless there would be too few.
