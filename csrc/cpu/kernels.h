@@ -96,8 +96,8 @@ struct Transform {
   Index row_stride, column_stride;  // Within a square.
   TransformSide points;
   Index point_stride;
-  Start start = Start::zero;   // Of the squares that `contract` writes. Blocks are its columns.
-  const void* bias = nullptr;  // Contiguous.
+  Start start = Start::zero;  // Of the squares that `contract` writes.
+  TransformSide bias{};
 };
 
 struct TransformKernels {

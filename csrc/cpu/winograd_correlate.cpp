@@ -114,8 +114,12 @@ Tiling::Tiling(const Job& job, Index squares)
   outputs = Split(correlation.output.channels, slice);
   keeps_weights = weights_fit(job, shape) &&
                   tiles.boxes() >= kBoxesToKeepWeights * volume(correlation.phase_counts());
-  input = tiles.input_points(channels);
-  output = tiles.output_points(slice);
+  // In blocks of half a cache line, a register tile would touch too little of each for the hardware
+  // to prefetch it.
+  const bool by_square = !blocks.across_groups && blocks.lanes * job.element_bytes() < kCacheLine;
+  input =
+      tiles.input_points(channels, by_square && (keeps_weights || chunk == job.slice_of(channels)));
+  output = tiles.output_points(slice, by_square);
   bias = TileLayout(blocks, groups.largest(), slice, {1, 1, 1, 1}, dtype);
   const Coordinates phases = correlation.phase_counts();
   weights = TileLayout(blocks, 1, slice,
@@ -185,8 +189,9 @@ class Worker {
         kernels_(tiling_.job.kernels),
         scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype),
         prepared_(tiling_.keeps_weights ? tiling_.weight_sets() : 1) {
+    const Index unit = tiling_.job.blocking().channel_unit();
     for (Index block = 0; block < tiling_.term_stride / kernels_.lanes; ++block) {
-      columns_.push_back({block * kernels_.lanes, block * tiling_.output.tile.channel_stride});
+      columns_.push_back({block * kernels_.lanes, tiling_.output.tile.offset(0, block * unit)});
     }
   }
 
@@ -263,7 +268,7 @@ class Worker {
     const Tile tile = tiles_.output_tile(place, slice.size, scratch_[kStaging]);
     const auto contract_row = [&](Transform row, Index group) {
       row.start = correlation.bias.data ? Start::column_bias : Start::zero;
-      row.bias = bias.at(group, 0).data;
+      row.bias.data = bias.at(group, 0).data;
       if (!kernels_.output_transforms[tiles_.shape().side].contract(row)) shared_.finite = false;
     };
     tiles_.for_each_output_row(place, slice.size, tile, tiling_.output, scratch_[kOutputPoints],

@@ -120,8 +120,10 @@ Coordinates WinogradTiles::staged_size(Coordinates squares) const {
   return squares;
 }
 
-TileLayout WinogradTiles::layout_of(Index channels, const Coordinates& size) const {
-  return {job_.blocking(), groups_, channels, size, job_.kernels.dtype};
+TileLayout WinogradTiles::layout_of(Index channels, const Coordinates& size, bool by_square) const {
+  Blocking blocks = job_.blocking();
+  if (by_square) blocks.lanes = round_up(job_.slice_of(channels), blocks.lanes);
+  return {blocks, groups_, channels, size, job_.kernels.dtype};
 }
 
 Index WinogradTiles::staged_elements() const {
@@ -131,14 +133,14 @@ Index WinogradTiles::staged_elements() const {
   return layout_of(channels, staged_size(largest_)).elements;
 }
 
-PointLayout WinogradTiles::input_points(Index channels) const {
+PointLayout WinogradTiles::input_points(Index channels, bool by_square) const {
   Coordinates size = largest_;
   size[1] = depth_.size();
-  return {layout_of(channels, size), shape_.part_count(), job_.kernels.dtype};
+  return {layout_of(channels, size, by_square), shape_.part_count(), job_.kernels.dtype};
 }
 
-PointLayout WinogradTiles::output_points(Index channels) const {
-  return {layout_of(channels, largest_), 1, job_.kernels.dtype};
+PointLayout WinogradTiles::output_points(Index channels, bool by_square) const {
+  return {layout_of(channels, largest_, by_square), 1, job_.kernels.dtype};
 }
 
 std::vector<Index> WinogradTiles::list_terms(const PointLayout& input, Index channels) const {

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <optional>
+#include <utility>
 
 #include "cpu/grid.h"
 #include "cpu/halo.h"
@@ -68,8 +69,9 @@ class WinogradTiles {
   const AxisPhase& phase(const Place& place, int axis) const;
 
   Index staged_elements() const;
-  PointLayout input_points(Index channels) const;
-  PointLayout output_points(Index channels) const;
+  // With `by_square`, the channels of each slice lie together, instead of those of each vector.
+  PointLayout input_points(Index channels, bool by_square = false) const;
+  PointLayout output_points(Index channels, bool by_square = false) const;
   // For each channel, part and tap along the depth, its offset in the input's points.
   std::vector<Index> list_terms(const PointLayout& input, Index channels) const;
   Index terms_per_channel() const { return shape_.part_count() * job_.correlation.axes[0].taps; }
@@ -99,7 +101,7 @@ class WinogradTiles {
   // All but the channels and the depth, which are staged in pieces.
   Region input_region(const Place& place) const;
   Coordinates staged_size(Coordinates squares) const;
-  TileLayout layout_of(Index channels, const Coordinates& size) const;
+  TileLayout layout_of(Index channels, const Coordinates& size, bool by_square = false) const;
 
   template <class Visit>
   void for_each_row(const Coordinates& squares, Index groups, Index channels, const Tile& tile,
@@ -113,8 +115,16 @@ class WinogradTiles {
                   .squares = {nullptr, square_stride[kWidth], tile.layout.channel_stride},
                   .row_stride = stride[2] * spacing[0],
                   .column_stride = stride[kWidth] * spacing[1],
-                  .points = {nullptr, layout.tile.stride[kWidth], layout.tile.channel_stride},
-                  .point_stride = layout.point_stride};
+                  .points = {nullptr, layout.tile.stride[kWidth],
+                             layout.tile.offset(0, job_.blocking().channel_unit())},
+                  .point_stride = layout.point_stride,
+                  .bias = {nullptr, 0, job_.kernels.lanes}};
+    if (row.points.block_stride < row.points.item_stride) {  // Takes the points in their order.
+      std::swap(row.items, row.blocks);
+      for (TransformSide* side : {&row.squares, &row.points, &row.bias}) {
+        std::swap(side->item_stride, side->block_stride);
+      }
+    }
     for_each_position({squares[0], squares[1], squares[2], 1}, [&](const Coordinates& first) {
       for (Index group = 0; group < groups; group += tile.layout.blocking.group_unit()) {
         row.squares.data = (tile.at(group, 0) + dot(first, square_stride)).data;

@@ -59,22 +59,6 @@ TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
   run->next = line;
 }
 
-// Hides how a pointer was made. GCC would keep its base and its offset apart, in one more register.
-template <class T>
-TILECONV_INLINE const T* pinned(const T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
-// For a vector with several uses. GCC would read it from memory again in each FMA.
-template <int kUses, class V>
-TILECONV_INLINE V loaded_once(V value) {
-#if defined(TILECONV_AVX512) || defined(TILECONV_AVX2)
-  if constexpr (kUses > 1) asm("" : "+v"(value));
-#endif
-  return value;
-}
-
 template <class T, bool kLanesInA, int kRows, int kColumns>
 void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;

@@ -52,6 +52,22 @@ TILECONV_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};  // Unlike adding zero, this keeps -0 and costs nothing.
 }
 
+// Hides how a pointer was made. GCC would keep its base and its offset apart, in one more register.
+template <class T>
+TILECONV_INLINE T* pinned(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// For a vector with several uses. GCC would read it from memory again in each FMA.
+template <int kUses, class V>
+TILECONV_INLINE V loaded_once(V value) {
+#if defined(TILECONV_AVX512) || defined(TILECONV_AVX2)
+  if constexpr (kUses > 1) asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // a * b + c. Contraction is off, so this is the only place where the two are fused.
 template <class V>
 TILECONV_INLINE V fma(V a, V b, V c) {

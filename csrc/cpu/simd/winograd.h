@@ -95,27 +95,41 @@ struct ContractRule {
   }
 };
 
-// Applies a rule down the columns of a square, then along its rows.
-template <class T, class Rule, class Put>
-TILECONV_INLINE void transform_square(const T* from, Index from_row, Index from_column, T* to,
-                                      Index to_row, Index to_column, Put put) {
-  Vector<T> halfway[Rule::kOut][Rule::kIn];
-#pragma GCC unroll 1
-  for (int j = 0; j < Rule::kIn; ++j) {
+// Applies a rule down the columns of a square, then along some rows of the result. The compiler
+// drops what only the other rows need.
+template <class T, class Rule, int kFirst, int kCount, class Put>
+TILECONV_INLINE void transform_rows(const T* from, Index from_row, Index from_column, T* to,
+                                    Index to_row, Index to_column, Put put) {
+  Vector<T> halfway[kCount][Rule::kIn];
+  TILECONV_UNROLL
+  for (int j = 0; j < Rule::kIn; ++j, from = pinned(from + from_column)) {
     Vector<T> in[Rule::kIn];
     Vector<T> out[Rule::kOut];
     TILECONV_UNROLL
-    for (int i = 0; i < Rule::kIn; ++i) in[i] = load(from + i * from_row + j * from_column);
+    for (int i = 0; i < Rule::kIn; ++i) in[i] = loaded_once<2>(load(from + i * from_row));
     Rule::apply(in, out);
     TILECONV_UNROLL
-    for (int i = 0; i < Rule::kOut; ++i) halfway[i][j] = out[i];
+    for (int i = 0; i < kCount; ++i) halfway[i][j] = out[kFirst + i];
   }
-#pragma GCC unroll 1
-  for (int i = 0; i < Rule::kOut; ++i) {
+  to = pinned(to + kFirst * to_row);
+  TILECONV_UNROLL
+  for (int i = 0; i < kCount; ++i, to = pinned(to + to_row)) {
     Vector<T> out[Rule::kOut];
     Rule::apply(halfway[i], out);
     TILECONV_UNROLL
-    for (int j = 0; j < Rule::kOut; ++j) put(to + i * to_row + j * to_column, out[j]);
+    for (int j = 0; j < Rule::kOut; ++j) put(to + j * to_column, out[j]);
+  }
+}
+
+// In two halves where the registers can't hold the whole: loading twice is cheaper than spilling.
+template <class T, class Rule, class Put>
+TILECONV_INLINE void transform_square(const T* from, Index from_row, Index from_column, T* to,
+                                      Index to_row, Index to_column, Put put) {
+  if constexpr (Rule::kOut == kSide && Rule::kIn * Rule::kOut > kVectorRegisters * 3 / 4) {
+    transform_rows<T, Rule, 0, 3>(from, from_row, from_column, to, to_row, to_column, put);
+    transform_rows<T, Rule, 3, 3>(from, from_row, from_column, to, to_row, to_column, put);
+  } else {
+    transform_rows<T, Rule, 0, Rule::kOut>(from, from_row, from_column, to, to_row, to_column, put);
   }
 }
 
@@ -141,10 +155,9 @@ bool contract_squares(const Transform& transform) {
   const Transform t = transform;
   Vector<T> total{};  // Finite only if all its terms are, and the start is added afterwards.
   for (Index block = 0; block < t.blocks; ++block) {
-    const Vector<T> bias = t.start == Start::column_bias
-                               ? load(static_cast<const T*>(t.bias) + block * kLanes<T>)
-                               : Vector<T>{};
     for (Index item = 0; item < t.items; ++item) {
+      const Vector<T> bias =
+          t.start == Start::column_bias ? load(locate<T>(t.bias, block, item)) : Vector<T>{};
       Vector<T> square_total{};
       transform_square<T, Rule>(locate<T>(t.points, block, item), kSide * t.point_stride,
                                 t.point_stride, locate<T>(t.squares, block, item), t.row_stride,
