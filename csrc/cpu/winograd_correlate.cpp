@@ -176,7 +176,7 @@ void expand_weights(const Tiling& tiling, const Place& place, Range slice, Range
 struct Shared {
   Tiling tiling;
   // For each phase. Of all channels if the weights are kept, else of a chunk.
-  std::vector<std::array<Selection<Step>, kPointKinds>> steps;
+  std::vector<std::array<Terms<Step>, kPointKinds>> steps;
   std::atomic<bool> finite{true};
 };
 
@@ -238,24 +238,25 @@ class Worker {
         });
       }
       const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, chunk.begin);
+      Product product{.columns = columns_.data(),
+                      .column_count = ceil_div(slice.size, blocks.channel_unit()),
+                      .a_has_lanes = blocks.across_groups,
+                      .start = chunk.begin == 0 ? Start::zero : Start::previous,
+                      .prefetch = prefetch};
       for (Index point = 0; point < kPoints; ++point) {
         const Selection<Line>& squares = squares_.of(point);
-        const std::vector<Step>& steps = all_steps[kind_of(point)].needed;
-        Product product{.a = (input + point * tiling_.input.point_stride).data,
-                        .b = (weights + point * tiling_.weight_point_stride).data,
-                        .c = (output + point * tiling_.output.point_stride).data,
-                        .rows = squares.needed.data(),
-                        .row_count = std::ssize(squares.needed),
-                        .columns = columns_.data(),
-                        .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                        .steps = steps.data(),
-                        .step_count = std::ssize(steps) / most_channels * chunk.size,
-                        .a_has_lanes = blocks.across_groups,
-                        .start = chunk.begin == 0 ? Start::zero : Start::previous,
-                        .prefetch = prefetch};
+        const Terms<Step>& steps = all_steps[kind_of(point)];
+        product.a = (input + point * tiling_.input.point_stride).data;
+        product.b = (weights + point * tiling_.weight_point_stride).data;
+        product.c = (output + point * tiling_.output.point_stride).data;
+        product.rows = squares.needed.data();
+        product.row_count = std::ssize(squares.needed);
+        product.steps = steps.needed.data();
+        product.step_count = steps.needed_by_channel * chunk.size;
         kernels_.multiply(product);
-        if (chunk.begin == 0)
+        if (chunk.begin == 0) {
           zero_rows(kernels_, product, squares.spare.data(), std::ssize(squares.spare));
+        }
       }
     });
   }

@@ -29,7 +29,14 @@ struct Selection {
   std::vector<Pair> needed, spare;
 };
 
-inline void zero_rows(const Kernels& kernels, Product product, const Line* rows, Index count) {
+template <class Pair>
+struct Terms : Selection<Pair> {
+  Index needed_by_channel = 0;
+};
+
+inline void zero_rows(const Kernels& kernels, const Product& like, const Line* rows, Index count) {
+  if (count == 0) return;
+  Product product = like;
   product.rows = rows;
   product.row_count = count;
   product.step_count = 0;
@@ -81,17 +88,17 @@ class SquareLists {
 // For each kind of point, the terms of some channels, channel by channel: where each lies among the
 // input's points, and among the weights', which hold `terms_at_once` that are `term_stride` apart.
 template <class Pair>
-std::array<Selection<Pair>, kPointKinds> select_terms(const WinogradTiles& tiles,
-                                                      const Place& place,
-                                                      const std::vector<Index>& terms,
-                                                      Index terms_at_once, Index term_stride) {
-  std::array<Selection<Pair>, kPointKinds> lists;
+std::array<Terms<Pair>, kPointKinds> select_terms(const WinogradTiles& tiles, const Place& place,
+                                                  const std::vector<Index>& terms,
+                                                  Index terms_at_once, Index term_stride) {
+  std::array<Terms<Pair>, kPointKinds> lists;
   const Index each_channel = tiles.terms_per_channel();
   for (int kind = 0; kind < kPointKinds; ++kind) {
     std::vector<std::vector<Pair>*> list_of(each_channel);
     for (Index term = 0; term < each_channel; ++term) {
-      list_of[term] =
-          needs_term(tiles, place, term, kind) ? &lists[kind].needed : &lists[kind].spare;
+      const bool needed = needs_term(tiles, place, term, kind);
+      list_of[term] = needed ? &lists[kind].needed : &lists[kind].spare;
+      if (needed) ++lists[kind].needed_by_channel;
     }
     lists[kind].needed.reserve(terms.size());
     Index slot = 0;

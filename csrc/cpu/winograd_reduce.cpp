@@ -12,6 +12,9 @@ namespace {
 
 // The steps of a product, over which its transform back is spread.
 constexpr Index kMostSquares = 112;
+// Few channels have little to transform back, so their boxes shrink until their points stay in L2.
+constexpr Index kLeastSquaresPerChannel = 2;
+constexpr Index kPointBytes = 512 << 10;
 // Each piece of the weights transforms its channels anew, so pieces are as large as scratch allows.
 constexpr Index kInputPointBytes = 5 << 19;
 constexpr Index kMostOutputs = 1024;
@@ -20,13 +23,23 @@ constexpr Index kSliceTerms = 72;
 
 enum Buffer : std::uint8_t { kStaging, kInputPoints, kOutputPoints, kWeightPoints };
 
+Index most_squares(const Job& job) {
+  const Index inputs = job.correlation.input.channels;
+  const Index outputs = job.correlation.output.channels;
+  const Index lanes = job.lanes_for({0, split_groups(job).largest()}, {0, inputs + outputs});
+  const Index cached = kPointBytes / (kPoints * lanes * job.element_bytes());
+  return std::min(
+      kMostSquares,
+      std::max(cached, kLeastSquaresPerChannel * std::max({inputs, outputs, job.kernels.lanes})));
+}
+
 Reduction split_reduction(const Job& job) {
   const SquareShape shape = *square_shape(job.correlation);
   const Blocking blocks = job.blocking();
   Reduction reduction{.taps = {job.correlation.axes[0].taps, shape.taps * shape.parts[0],
                                shape.taps * shape.parts[1]},
                       .groups = split_groups(job)};
-  const Index squares = std::min(kMostSquares, volume(shape.extents));
+  const Index squares = std::min(most_squares(job), volume(shape.extents));
   const Index depth_halo = reduction.taps[0] > 1 ? 2 : 1;  // It about doubles the squares.
   const Index channel_bytes = kPoints * squares * shape.part_count() *
                               round_up(reduction.groups.largest(), blocks.group_unit()) *
@@ -132,24 +145,21 @@ class Reducer final : public BoxReducer {
   void multiply(Index group, Range inputs, Index blocks, Prefetch* prefetch) const {
     const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, 0);
     const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
-    const Index channels = tiling_.reduction.inputs.largest();
+    Product product{.columns = columns_.data(),
+                    .column_count = blocks,
+                    .a_has_lanes = tiling_.job.blocking().across_groups,
+                    .prefetch = prefetch};
     for (Index point = 0; point < kPoints; ++point) {
-      const Selection<Line>& rows = rows_[kind_of(point)];
+      const Terms<Line>& rows = rows_[kind_of(point)];
       const std::vector<Step>& steps = squares_.of(point).needed;
-      const Index needed = std::ssize(rows.needed) / channels;
-      const Index spare = tiles_.terms_per_channel() - needed;
-      const Product product{
-          .a = (input + point * tiling_.input.point_stride).data,
-          .b = (output + point * tiling_.output.point_stride).data,
-          .c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data,
-          .rows = rows.needed.data() + inputs.begin * needed,
-          .row_count = inputs.size * needed,
-          .columns = columns_.data(),
-          .column_count = blocks,
-          .steps = steps.data(),
-          .step_count = std::ssize(steps),
-          .a_has_lanes = tiling_.job.blocking().across_groups,
-          .prefetch = prefetch};
+      const Index spare = tiles_.terms_per_channel() - rows.needed_by_channel;
+      product.a = (input + point * tiling_.input.point_stride).data;
+      product.b = (output + point * tiling_.output.point_stride).data;
+      product.c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data;
+      product.rows = rows.needed.data() + inputs.begin * rows.needed_by_channel;
+      product.row_count = inputs.size * rows.needed_by_channel;
+      product.steps = steps.data();
+      product.step_count = std::ssize(steps);
       kernels_.multiply(product);
       zero_rows(kernels_, product, rows.spare.data() + inputs.begin * spare, inputs.size * spare);
     }
@@ -185,20 +195,20 @@ class Reducer final : public BoxReducer {
   const Kernels& kernels_;
   const Scratch& scratch_;
   Lookahead lookahead_;
-  std::array<Selection<Line>, kPointKinds> rows_;
+  std::array<Terms<Line>, kPointKinds> rows_;
   std::vector<Line> columns_;
   SquareLists<Step> squares_;
 };
 
 Plan describe(const Job& job) {
-  const auto tiling = fitted_tiling<Tiling>(job, kMostSquares);
+  const auto tiling = fitted_tiling<Tiling>(job, most_squares(job));
   Plan plan = describe_reduction(job, tiling.reduction);
   plan.tiles = tiling.tiles.describe() + ", " + plan.tiles;
   return plan;
 }
 
 bool run(const Job& job, int threads) {
-  const auto tiling = fitted_tiling<Tiling>(job, kMostSquares);
+  const auto tiling = fitted_tiling<Tiling>(job, most_squares(job));
   return run_reduction(job, tiling.reduction, threads, [&tiling](const Scratch& scratch) {
     return std::make_unique<Reducer>(tiling, scratch);
   });

@@ -13,30 +13,31 @@ namespace {
 // rounding errors grow far more slowly than in one long sum.
 constexpr Index kStepBlock = 288;
 
+template <class T>
+void multiply_steps(const Product& product, bool slides) {
+  if (slides) return slide_block<T>(product, std::make_integer_sequence<int, kMostSlidingRows>{});
+  (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(product);
+}
+
 // The blocks of steps hold whole runs, or lie within one.
 template <class T>
 void multiply(const Product& product) {
   if (product.row_count == 0 || product.column_count == 0) return;
   const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows &&
                       product.step_run >= kLeastSlidingSteps;
+  if (product.step_count <= kStepBlock) return multiply_steps<T>(product, slides);
   const Index run = product.step_run;
   const bool long_runs = run > kStepBlock;
   const EvenPieces pieces = long_runs ? EvenPieces(run, kStepBlock)
                                       : EvenPieces(product.step_count / run, kStepBlock / run);
   Product block = product;
-  Index done = 0;
-  do {  // Without steps, c still gets its start.
+  for (Index done = 0; done < product.step_count; done += block.step_count) {
     block.steps = product.steps + done;
     block.step_count = long_runs ? pieces.at(done % run) : pieces.at(done / run) * run;
     block.step_run = smaller(run, block.step_count);
-    if (slides) {
-      slide_block<T>(block, std::make_integer_sequence<int, kMostSlidingRows>{});
-    } else {
-      (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(block);
-    }
+    multiply_steps<T>(block, slides);
     block.start = Start::previous;
-    done += block.step_count;
-  } while (done < product.step_count);
+  }
 }
 
 template <class T>

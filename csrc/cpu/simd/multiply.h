@@ -74,11 +74,7 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
   for (int r = 0; r < kRows; ++r) {
     a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
     TILECONV_UNROLL
-    for (int j = 0; j < kColumns; ++j) {
-      sums[r][j] = V{};
-      if (!kLanesInA)
-        __builtin_prefetch(static_cast<T*>(product.c) + rows[r].out + columns[j].out, 1);
-    }
+    for (int j = 0; j < kColumns; ++j) sums[r][j] = V{};
   }
 
   const auto load_a = [](const T* from) { return kLanesInA ? load(from) : splat(*from); };
