@@ -25,7 +25,8 @@ bool has_no_positions(const Problem& problem, Pass pass) {
 }
 
 bool may_sweep_at_once(const Problem& problem) {
-  return sweeps_at_once(problem) && !has_no_positions(problem, Pass::input_gradient);
+  return sweeps_at_once(problem) && !has_no_positions(problem, Pass::input_gradient) &&
+         !has_no_positions(problem, Pass::forward);
 }
 
 // Winograd's rounding noise would leak along a sequence, from its future into its past.

@@ -12,7 +12,20 @@
 namespace tileconv::cpu {
 namespace {
 
+// For each output. A larger input means more terms, and this many cost less than reading it again.
+constexpr double kMostSpareTerms = 8;
+
 enum Buffer : std::uint8_t { kUpstream, kInput, kWeights };
+
+// The tap of the input gradient's correlation that reads each of its inputs once.
+Index covering_tap(const Correlation& correlation) {
+  Index tap = 0;
+  for (const PhasedAxis& along : correlation.axes) {
+    const Axis& axis = along.phases[0].axis;
+    tap = tap * axis.kernel + std::min(axis.pad / axis.dilation, axis.kernel - 1);
+  }
+  return tap;
+}
 
 struct Sweep {
   const Job& job;
@@ -78,9 +91,9 @@ class Reducer final : public BoxReducer {
                Start::zero);
       finite &= kernels_.all_finite(sums.data, std::ssize(taps_));
     }
-    if (piece.bias.data) {  // The centre tap reads each position of the output's gradient once.
-      const Tile centre{upstream.layout, upstream.data + taps_[taps_.size() / 2].a};
-      add_to_bias(kernels_, centre, box.size, groups.size, 1, piece.bias);
+    if (piece.bias.data) {
+      const Tile covered{upstream.layout, upstream.data + taps_[covering_tap(correlation_)].a};
+      add_to_bias(kernels_, covered, box.size, groups.size, 1, piece.bias);
     }
     if (!in_place_) store_tile(kernels_, gradient, region, result);
     return finite;
@@ -126,14 +139,21 @@ class Reducer final : public BoxReducer {
 }  // namespace
 
 bool sweeps_at_once(const Problem& problem) {
-  const auto centred = [](const Axis& axis) {
+  const auto suits = [](const Axis& axis) {
     // simplified() merges axes without a kernel, and might do so for x but not for its gradient.
     if (axis.kernel == 1 && axis.input > 1) return false;
-    return axis.stride == 1 && axis.input == axis.output && axis.kernel % 2 == 1 &&
-           axis.pad == axis.kernel / 2 * axis.dilation;
+    // For the bias, one tap must read all of the output's gradient.
+    const Index tap = ceil_div(std::max<Index>(0, axis.pad), axis.dilation);
+    return axis.stride == 1 && tap < axis.kernel &&
+           axis.input + axis.pad - tap * axis.dilation >= axis.output;
   };
+  const Index outputs = tileconv::volume(problem.extents(&Axis::output));
+  const double spare_terms =
+      static_cast<double>(tileconv::volume(problem.extents(&Axis::input)) - outputs) *
+      static_cast<double>(problem.taps());
   return problem.in_channels == 1 && problem.out_channels == 1 &&
-         std::ranges::all_of(problem.axes, centred);
+         spare_terms <= kMostSpareTerms * static_cast<double>(outputs) &&
+         std::ranges::all_of(problem.axes, suits);
 }
 
 bool run_depthwise_backward(const Job& job, const View& weights, const View& input_gradient,

@@ -41,7 +41,7 @@ void check_case(Random& random, const Problem& p, Pass pass, cpu::Options option
   c.check(winograd);
 }
 
-// For a depthwise layer that keeps its size. False if the sweep declined.
+// For a depthwise layer. False if the sweep declined.
 bool check_both_gradients(Random& random, const Problem& p, cpu::Options options) {
   PassCase c(random, p, Pass::weight_gradient, random_values(random));
   Problem results = p;
@@ -72,11 +72,14 @@ bool check_both_gradients(Random& random, const Problem& p, cpu::Options options
   return true;
 }
 
-Problem centred(Random& random, Problem problem) {
+Problem depthwise_with_unit_strides(Random& random, Problem problem) {
   problem.in_channels = problem.out_channels = 1;
   for (Axis& axis : problem.axes) {
-    const Index kernel = axis.input > 1 ? std::max<Index>(3, axis.kernel | 1) : 1;
-    axis = {axis.input, axis.input, kernel, 1, axis.dilation, kernel / 2 * axis.dilation};
+    const Index kernel = axis.input > 1 ? std::max<Index>(2, axis.kernel) : 1;
+    const Index halo = (kernel - 1) * axis.dilation;
+    const Index pad = random.pick<Index>({0, halo, kernel / 2 * axis.dilation, axis.pad});
+    const Index output = axis.input - random.pick<Index>({0, 0, 0, 1, 2, halo});
+    axis = {axis.input, std::max<Index>(1, output), kernel, 1, axis.dilation, pad};
   }
   lay_out_randomly(random, problem, Pass::weight_gradient);
   return problem;
@@ -120,7 +123,7 @@ int run_cases(Index count, Index first_seed) {
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
       if (plan.family == Family::depthwise && pass == Pass::weight_gradient) {
-        problem = centred(random, problem);
+        problem = depthwise_with_unit_strides(random, problem);
         current_case += "then both gradients of " + describe(problem) + "\n";
         if (work_of(problem) <= most_work && check_both_gradients(random, problem, options))
           ++seen["one sweep"];
