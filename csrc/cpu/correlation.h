@@ -42,6 +42,7 @@ struct Correlation {
     return {1, axes[0].phase_count(), axes[1].phase_count(), axes[2].phase_count()};
   }
   Index taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  bool planar() const { return !input.channels_last() || !output.channels_last(); }
   // Each output reads the input at its own position, and nothing else.
   bool pointwise() const;
 };

@@ -62,7 +62,7 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
   };
 
   // Planar rows are cut at whole vectors, unless a huge dilated kernel makes even one too large.
-  if (by_position || (job.planar() && correlation.pointwise())) {
+  if (by_position || (correlation.planar() && correlation.pointwise())) {
     if (volume(staged({1, 1, 1, vector})) * staged_bytes <= kThreadBytes / 2) width_unit_ = vector;
   }
   grid = Grid({.extents = correlation.extents(),
@@ -71,7 +71,7 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
                .own_cost = static_cast<double>(own_bytes),
                .budget = kTileBytes,
                .wanted_boxes = wanted_boxes,
-               .planar = job.planar(),
+               .planar = correlation.planar(),
                .width_unit = width_unit_});
   halo = Halo(correlation, grid.largest(), by_position);
   output_size_ = by_position ? halo.size() : scaled(grid.largest(), correlation.phase_counts());

@@ -29,9 +29,6 @@ struct Job {
   }
   Index element_bytes() const { return tileconv::element_bytes(kernels.dtype); }
   bool has_compute_type(const View& view) const { return view.data.dtype == kernels.dtype; }
-  bool planar() const {
-    return !correlation.input.channels_last() || !correlation.output.channels_last();
-  }
 };
 
 struct Driver {

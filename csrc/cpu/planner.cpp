@@ -30,7 +30,8 @@ bool wastes_scratch(const Job& job, const Choice& choice) {
   const Blocking blocks = blocking_for(choice.lanes, vector);
   const Index most_elements = kThreadBytes / 4 / job.element_bytes();
   if (choice.family == Family::winograd) {
-    const Index terms = correlation.axes[0].taps * square_shape(correlation)->part_count();
+    const SquareShape shape = *square_shape(correlation);
+    const Index terms = correlation.axes[0].taps * shape.part_count() * shape.strands[1];
     return kPoints * terms * correlation.input.channels * blocks.group_unit() > most_elements;
   }
   const Index block =

@@ -17,8 +17,8 @@ Box needed_squares(const SquareShape& shape, const Place& place, int kind) {
   Box needed{.size = shape.extents};
   for (int i = 0; i < 2; ++i) {
     const int along = kind_along(kind, i);
-    if (along == kZero) needed.origin[i + 2] = shape.lead[i];
-    if (along == kInfinite && shape.overhangs[i]) --needed.size[i + 2];
+    if (along == kZero) needed.origin[i + 2] = shape.lead[i] * shape.strands[i];
+    if (along == kInfinite && shape.overhangs[i]) needed.size[i + 2] -= shape.strands[i];
   }
   return part_of(place.box, needed);
 }
@@ -37,7 +37,7 @@ bool needs_term(const WinogradTiles& tiles, const Place& place, Index term, int 
 double needed_share(const Correlation& correlation, const SquareShape& shape) {
   double share = 1;
   for (int i = 0; i < 2; ++i) {
-    const Index squares = shape.extents[i + 2];
+    const Index squares = shape.extents[i + 2] / shape.strands[i];
     Index all = 0;
     Index needed = 0;
     for (const AxisPhase& phase : correlation.axes[i + 1].phases) {

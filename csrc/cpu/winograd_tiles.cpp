@@ -12,6 +12,8 @@ constexpr Index kGroupedChannels = 64;
 // Along an axis. A longer stride leaves too few taps, and a wider dilation too few squares.
 constexpr Index kMostParts = 2;
 constexpr Index kMostSheets = 64;
+// The smallest box has a square of each.
+constexpr Index kMostStrands = 16;
 
 Index dilation_of(const PhasedAxis& axis) {
   Index dilation = 1;
@@ -45,13 +47,15 @@ std::optional<SquareShape> square_shape(const Correlation& correlation) {
     }
     shape.taps = std::max(shape.taps, taps);
     shape.parts[i] = axis.stride();
-    shape.sheets[i] = dilation * axis.phase_count();
+    if (i == 1 && correlation.planar() && dilation <= kMostStrands) shape.strands[i] = dilation;
+    shape.sheets[i] = dilation / shape.strands[i] * axis.phase_count();
   }
   shape.side = kSide + 1 - shape.taps;
   for (int i = 0; i < 2; ++i) {
-    const Index outputs = ceil_div(correlation.output.size[i + 2], shape.sheets[i]);
-    shape.extents[i + 2] = ceil_div(outputs, shape.side);
-    const Index beyond = shape.extents[i + 2] * shape.side - outputs;
+    const Index outputs =
+        ceil_div(correlation.output.size[i + 2], shape.sheets[i] * shape.strands[i]);
+    shape.extents[i + 2] = ceil_div(outputs, shape.side) * shape.strands[i];
+    const Index beyond = round_up(outputs, shape.side) - outputs;
     shape.overhangs[i] = beyond >= 1;
     shape.lead[i] = beyond >= 2 ? 1 : 0;
   }
@@ -77,18 +81,20 @@ WinogradTiles::WinogradTiles(const Job& job, Index squares, Index wanted_boxes)
   // The depth's halo is transformed too, so then part of a square's cost goes by what is staged.
   // With the halos of all axes, that is about twice the box.
   const double staged_share = depth.taps > 1 ? 1.0 / 3 : 0;
-  grid_ = Grid({.extents = shape_.extents,
-                .staged =
-                    [&](Coordinates box) {
-                      box[1] = AxisHalo::size_at_most(depth, box[1], false);
-                      return Coordinates{box[0], box[1], (box[2] - 1) * shape_.side + kSide,
-                                         (box[3] - 1) * shape_.side + kSide};
-                    },
-                .staged_cost = staged_share / (side * side),
-                .own_cost = 1 - 2 * staged_share,
-                .budget = static_cast<double>(squares),
-                .wanted_boxes = ceil_div(wanted_boxes, shape_.sheet_count()),
-                .planar = job.planar()});
+  grid_ =
+      Grid({.extents = shape_.extents,
+            .staged =
+                [&](Coordinates box) {
+                  box[1] = AxisHalo::size_at_most(depth, box[1], false);
+                  return Coordinates{box[0], box[1], shape_.inputs_of(box[2], 0) / shape_.parts[0],
+                                     shape_.inputs_of(box[3], 1) / shape_.parts[1]};
+                },
+            .staged_cost = staged_share / (side * side),
+            .own_cost = 1 - 2 * staged_share,
+            .budget = static_cast<double>(squares),
+            .wanted_boxes = ceil_div(wanted_boxes, shape_.sheet_count()),
+            .planar = job.correlation.planar(),
+            .width_unit = shape_.strands[1]});
   largest_ = grid_.largest();
   depth_ = AxisHalo(depth, largest_[1], false);
 }
@@ -114,9 +120,7 @@ const AxisPhase& WinogradTiles::phase(const Place& place, int axis) const {
 
 Coordinates WinogradTiles::staged_size(Coordinates squares) const {
   squares[1] = depth_.size();
-  for (int i = 0; i < 2; ++i) {
-    squares[i + 2] = ((squares[i + 2] - 1) * shape_.side + kSide) * shape_.parts[i];
-  }
+  for (int i = 0; i < 2; ++i) squares[i + 2] = shape_.inputs_of(squares[i + 2], i);
   return squares;
 }
 
@@ -166,8 +170,8 @@ Region WinogradTiles::input_region(const Place& place) const {
   for (int i = 0; i < 2; ++i) {
     const Axis& axis = phase(place, i).axis;
     const Index dilation = shape_.sheets[i] / job_.correlation.axes[i + 1].phase_count();
-    const Index first_output = place.sheet[i] % dilation +
-                               (place.box.origin[i + 2] * shape_.side - shape_.lead[i]) * dilation;
+    const Index first_output =
+        place.sheet[i] % dilation + shape_.first_output_of(place.box.origin[i + 2], i) * dilation;
     region.runs[i + 2] = {first_output * axis.stride - axis.pad, size[i + 2], dilation};
   }
   return region;
@@ -218,7 +222,7 @@ Region WinogradTiles::output_region(const Place& place, Range channels) const {
   Region region = box_region(place.groups, channels, place.box);
   for (int i = 0; i < 2; ++i) {
     Run& run = region.runs[i + 2];
-    run = {place.sheet[i] + (run.first * shape_.side - shape_.lead[i]) * shape_.sheets[i],
+    run = {place.sheet[i] + shape_.first_output_of(run.first, i) * shape_.sheets[i],
            run.count * shape_.side, shape_.sheets[i]};
   }
   return region;

@@ -3,7 +3,8 @@
 // A square of `side` outputs and `taps` taps a side takes kPoints multiplications. All else is
 // brought to that form. A stride splits the kernel into parts, which are summed like channels, as
 // are the taps along the depth. A dilation splits the outputs into sheets with dense kernels, and
-// so do the phases of a strided input gradient.
+// so do the phases of a strided input gradient. Along the rows of a planar tensor, a sheet would be
+// copied element by element, so there a box holds those of a small dilation side by side: strands.
 #pragma once
 
 #include <array>
@@ -21,11 +22,19 @@ namespace tileconv::cpu {
 struct SquareShape {
   Index taps = 0, side = 0;
   std::array<Index, 2> parts{}, sheets{};  // Along the height and the width.
+  std::array<Index, 2> strands{1, 1};      // Their squares take turns. Only the width has several.
   Coordinates extents{};                   // Of one sheet: batch, depth, and squares.
   // Squares that cover too much begin one output early, so that both ends leave out a point.
   std::array<Index, 2> lead{};
   std::array<bool, 2> overhangs{};
 
+  // The positions that some squares read along an axis.
+  Index inputs_of(Index squares, int axis) const {
+    return (squares * side + (kSide - side) * strands[axis]) * parts[axis];
+  }
+  Index first_output_of(Index square, int axis) const {
+    return square * side - lead[axis] * strands[axis];
+  }
   Index part_count() const { return parts[0] * parts[1]; }
   Index sheet_count() const { return sheets[0] * sheets[1]; }
 };
@@ -108,14 +117,15 @@ class WinogradTiles {
                     const std::array<Index, 2>& spacing, const PointLayout& layout, Address points,
                     Visit transform) const {
     const Coordinates& stride = tile.layout.stride;
-    const Coordinates square_stride =
-        scaled(stride, {1, 1, shape_.side * spacing[0], shape_.side * spacing[1]});
-    Transform row{.items = squares[kWidth],
+    const Index strands = shape_.strands[1];
+    const Coordinates first_stride = scaled(stride, {1, 1, shape_.side * spacing[0], 1});
+    const Index column_stride = stride[kWidth] * spacing[1] * strands;
+    Transform row{.items = squares[kWidth] / strands,
                   .blocks = ceil_div(channels, tile.layout.blocking.channel_unit()),
-                  .squares = {nullptr, square_stride[kWidth], tile.layout.channel_stride},
+                  .squares = {nullptr, shape_.side * column_stride, tile.layout.channel_stride},
                   .row_stride = stride[2] * spacing[0],
-                  .column_stride = stride[kWidth] * spacing[1],
-                  .points = {nullptr, layout.tile.stride[kWidth],
+                  .column_stride = column_stride,
+                  .points = {nullptr, layout.tile.stride[kWidth] * strands,
                              layout.tile.offset(0, job_.blocking().channel_unit())},
                   .point_stride = layout.point_stride,
                   .bias = {nullptr, 0, job_.kernels.lanes}};
@@ -125,9 +135,9 @@ class WinogradTiles {
         std::swap(side->item_stride, side->block_stride);
       }
     }
-    for_each_position({squares[0], squares[1], squares[2], 1}, [&](const Coordinates& first) {
+    for_each_position({squares[0], squares[1], squares[2], strands}, [&](const Coordinates& first) {
       for (Index group = 0; group < groups; group += tile.layout.blocking.group_unit()) {
-        row.squares.data = (tile.at(group, 0) + dot(first, square_stride)).data;
+        row.squares.data = (tile.at(group, 0) + dot(first, first_stride)).data;
         row.points.data =
             (points + layout.tile.offset(group, 0) + dot(first, layout.tile.stride)).data;
         transform(row, group);
