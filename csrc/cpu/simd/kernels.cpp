@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/copy.h"
+#include "cpu/simd/hold.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/slide.h"
 #include "cpu/simd/winograd.h"
@@ -25,6 +26,7 @@ void multiply(const Product& product) {
   if (product.row_count == 0 || product.column_count == 0) return;
   const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows &&
                       product.step_run >= kLeastSlidingSteps;
+  if (can_hold<T>(product)) return multiply_held<T>(product);
   if (product.step_count <= kStepBlock) return multiply_steps<T>(product, slides);
   const Index run = product.step_run;
   const bool long_runs = run > kStepBlock;
