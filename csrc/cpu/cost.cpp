@@ -16,27 +16,29 @@ constexpr double kCopyCycles = 3;
 constexpr double kTransposeCycles = 7;
 constexpr double kZipCycles = 5;
 constexpr double kElementCycles = 2;
+// For each row of a planar tile.
+constexpr double kRowCycles = 4;
 // For each vector of weights that is packed.
 constexpr double kPackCycles = 3;
 // For each vector of a register tile, whatever its number of steps.
 constexpr double kFinishCycles = 4;
 // An FMA under a sliding window, where 1 stands for those of a full register tile.
-constexpr double kSlidingCycles = 0.9;
+constexpr double kSlidingCycles = 1.25;
 // An unaligned vector, in aligned loads.
-constexpr double kUnalignedLoad = 2;
+constexpr double kUnalignedLoad = 1.7;
 // With lanes across positions: both operands of a weight gradient stream from L2, each box adds up
 // the lanes of every sum, and a tile of many planes holds few positions.
 constexpr double kStreamedLoad = 2.8;
 constexpr double kAddLanesCycles = 12;
-constexpr double kTileElements = 30e3;
+constexpr double kTileElements = 21e3;
 constexpr double kPositionsPenalty = 1.02;
 // For each square of vectors.
 constexpr double kInputTransformCycles = 320;
-constexpr double kOutputTransformCycles = 150;
-constexpr double kWeightTransformCycles = 250;
+constexpr double kOutputTransformCycles = 175;
+constexpr double kWeightTransformCycles = 295;
 // Winograd's operands come from further out in the cache than a direct tile's.
 constexpr double kWinogradPenalty = 1.3;
-constexpr double kWinogradGroupsPenalty = 1.45;
+constexpr double kWinogradGroupsPenalty = 1.5;
 constexpr double kWinogradDepthHalo = 1.8;
 constexpr double kWinogradSquaresInBox = 64;
 constexpr double kWinogradSetUpCycles = 2000;
@@ -62,7 +64,8 @@ struct Model {
     const double vectors = elements / real(kernels.lanes);
     if (view.channels_last())
       return vectors < 1 ? elements * kElementCycles : vectors * kTransposeCycles;
-    return step > 1 ? elements * kElementCycles : vectors * kCopyCycles;
+    const double rows = elements / real(std::max<Index>(1, view.size[kWidth]));
+    return rows * kRowCycles + (step > 1 ? elements * kElementCycles : vectors * kCopyCycles);
   }
 
   // Likewise for a tile in blocks of lanes.
