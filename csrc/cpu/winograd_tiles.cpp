@@ -47,7 +47,7 @@ std::optional<SquareShape> square_shape(const Correlation& correlation) {
     }
     shape.taps = std::max(shape.taps, taps);
     shape.parts[i] = axis.stride();
-    if (i == 1 && correlation.planar() && dilation <= kMostStrands) shape.strands[i] = dilation;
+    if (i == 1 && dilation <= kMostStrands) shape.strands[i] = dilation;
     shape.sheets[i] = dilation / shape.strands[i] * axis.phase_count();
   }
   shape.side = kSide + 1 - shape.taps;
