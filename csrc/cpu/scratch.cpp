@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -50,14 +51,16 @@ Index staggered(Index elements, DType dtype) {
 
 Scratch::Scratch(Kind kind, const BufferSizes& sizes, DType dtype) : kind_(kind) {
   Block& block = block_of(kind);
-  const Index needed = round_up(scratch_bytes(sizes, dtype), kHugePage);
+  const Index used = scratch_bytes(sizes, dtype);
+  const Index needed = round_up(used, kHugePage);
   if (block.bytes < needed) {
     block = Block{};
     // In huge pages, tiles spread evenly over the sets of L2.
     block.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kHugePage, needed)));
     if (!block.memory) throw std::bad_alloc();
     block.bytes = needed;
-    advise_huge_pages(block.memory.get(), needed);
+    // Beyond the first, one that is partly used would only add to the resident memory.
+    advise_huge_pages(block.memory.get(), std::max(used, kHugePage));
   }
   std::byte* next = block.memory.get();
   ASAN_POISON_MEMORY_REGION(next, block.bytes);
