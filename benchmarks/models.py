@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--model", choices=TARGETS, help="only this one")
     parser.add_argument("--layout", choices=LAYOUTS, help="only this one")
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15, help="page faults make steps vary")
     parser.add_argument("--no-memory", action="store_true", help="time alone")
     parser.add_argument("--default-malloc", action="store_true", help="count those holes too")
     options = parser.parse_args()
