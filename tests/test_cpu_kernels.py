@@ -20,6 +20,7 @@ LAYERS = {
     "winograd, large weights": Case((2, 272, 9, 9), (272, 272, 3, 3), padding=1),
     "winograd, dilated": Case((1, 64, 37, 37), (64, 64, 3, 3), 1, 2, 2, layouts=CHANNELS_LAST),
     "winograd, dilated, planar": Case((2, 48, 29, 43), (48, 48, 3, 3), 1, 3, 3),
+    "winograd, one vector wide": Case((5, 16, 30, 30), (16, 16, 3, 3), padding=1),
     "winograd, 3-D": Case((1, 32, 7, 16, 16), (32, 32, 3, 3, 3), padding=1),
     "wide dilation": Case((2, 80, 33, 33), (48, 80, 3, 3), 1, 12, 12, layouts=CHANNELS_LAST),
     "transposed": Case((4, 96, 10, 10), (96, 64, 4, 4), 2, 1, transposed=True),
@@ -29,6 +30,9 @@ LAYERS = {
     "depthwise": Case((4, 40, 41, 41), (40, 1, 5, 5), 2, 2, groups=40),
     "depthwise, one sweep": Case((4, 48, 41, 41), (48, 1, 7, 7), 1, 3, groups=48),
     "depthwise, unpadded": Case((4, 48, 30, 30), (48, 1, 3, 3), groups=48, layouts=CHANNELS_LAST),
+    "depthwise, unpadded, strided": Case(
+        (2, 48, 75, 90), (48, 1, 3, 3), 2, groups=48, layouts=CHANNELS_LAST
+    ),
     "narrow groups": Case((2, 80, 30, 30), (80, 4, 3, 3), 1, 1, groups=20, layouts=CHANNELS_LAST),
     "classifier": Case((5, 40, 7, 7), (72, 40, 7, 7)),
     "generator": Case((9, 100, 1, 1), (100, 48, 4, 4), transposed=True),

@@ -43,7 +43,8 @@ class Reducer final : public BoxReducer {
         correlation_(sweep.job.correlation),
         kernels_(sweep.job.kernels),
         scratch_(scratch),
-        in_place_(tiles_.usable_in_place(sweep.input_gradient)),
+        input_in_place_(tiles_.usable_in_place(correlation_.output)),
+        result_in_place_(tiles_.usable_in_place(sweep.input_gradient)),
         taps_(tiles_.halo.tap_offsets(correlation_, {}, tiles_.input, sweep.packed_weights)) {
     for (const Step& tap : taps_) tap_rows_.push_back({tap.a, tap.b});
   }
@@ -58,14 +59,15 @@ class Reducer final : public BoxReducer {
                 weights);
     }
     const Tile upstream = tiles_.stage_input(groups, {0, 1}, box, scratch_[kUpstream]);
-    const Tile input{sweep_.input, scratch_[kInput]};
-    load_tile(kernels_, correlation_.output, region, input);
+    const auto in_place = [&](const View& view) {
+      return Tile{TileLayout(sweep_.job.blocking(), view), view.data}.from(groups.begin, 0,
+                                                                           box.origin);
+    };
     // A block of the input's tile is free for its gradient, once the weights have had it.
-    const View& gradient = sweep_.input_gradient;
-    const Tile result = in_place_
-                            ? Tile{TileLayout(sweep_.job.blocking(), gradient), gradient.data}.from(
-                                  groups.begin, 0, box.origin)
-                            : input;
+    const Tile staged{sweep_.input, scratch_[kInput]};
+    const Tile input = input_in_place_ ? in_place(correlation_.output) : staged;
+    const Tile result = result_in_place_ ? in_place(sweep_.input_gradient) : staged;
+    if (!input_in_place_) load_tile(kernels_, correlation_.output, region, input);
     if (box.size != listed_size_) {
       tiles_.list(box.size, input.layout.stride, position_steps_);
       tiles_.list(box.size, result.layout.stride, position_rows_);
@@ -95,7 +97,7 @@ class Reducer final : public BoxReducer {
       const Tile covered{upstream.layout, upstream.data + taps_[covering_tap(correlation_)].a};
       add_to_bias(kernels_, covered, box.size, groups.size, 1, piece.bias);
     }
-    if (!in_place_) store_tile(kernels_, gradient, region, result);
+    if (!result_in_place_) store_tile(kernels_, sweep_.input_gradient, region, result);
     return finite;
   }
 
@@ -127,7 +129,7 @@ class Reducer final : public BoxReducer {
   const Correlation& correlation_;
   const Kernels& kernels_;
   const Scratch& scratch_;
-  const bool in_place_;
+  const bool input_in_place_, result_in_place_;
   // Each gradient's rows are the other's steps.
   const std::vector<Step> taps_;
   std::vector<Line> tap_rows_, position_rows_;

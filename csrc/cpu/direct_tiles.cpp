@@ -80,8 +80,12 @@ DirectTiles::DirectTiles(const Job& job, Contents contents, Index wanted_boxes)
   const bool scattered =
       correlation.input.channels_last() == contents.sums_positions &&
       correlation.output.channels > kMostScatteredReads * job.kernels.tile_columns * vector;
-  input_in_place_ = correlation.pointwise() && job.has_compute_type(correlation.input) &&
-                    (broadcast ? !scattered : usable_in_place(correlation.input));
+  if (correlation.pointwise()) {
+    input_in_place_ = job.has_compute_type(correlation.input) &&
+                      (broadcast ? !scattered : usable_in_place(correlation.input));
+  } else if (job.lanes == Lanes::groups && !slides()) {  // A sliding window needs its tile.
+    input_in_place_ = Halo::lies_in_input(correlation) && usable_in_place(correlation.input);
+  }
   input = input_in_place_ ? TileLayout(broadcast ? Blocking{} : job.blocking(), correlation.input)
                           : TileLayout(input_blocks, groups_, contents.inputs, halo.size(),
                                        job.kernels.dtype, by_position ? vector : 0);
@@ -105,7 +109,10 @@ bool DirectTiles::usable_in_place(const View& view) const {
 
 Tile DirectTiles::stage_input(Range groups, Range channels, const Box& box, Address buffer) const {
   const View& view = job_->correlation.input;
-  if (input_in_place_) return Tile{input, view.data}.from(groups.begin, channels.begin, box.origin);
+  if (input_in_place_) {
+    return Tile{input, view.data}.from(groups.begin, channels.begin,
+                                       scaled(box.origin, halo.advance()));
+  }
   const Tile tile{input, buffer};
   halo.for_each_region(groups, channels, box,
                        [&](const Region& region) { load_tile(job_->kernels, view, region, tile); });

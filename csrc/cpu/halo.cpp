@@ -70,6 +70,14 @@ Coordinates Halo::size_at_most(const Correlation& correlation, const Coordinates
   return size;
 }
 
+bool Halo::lies_in_input(const Correlation& correlation) {
+  return std::ranges::all_of(correlation.axes, [](const PhasedAxis& along) {
+    const Axis& axis = along.phases[0].axis;
+    return along.phase_count() == 1 && staging_step(along, false) == 1 && axis.dilation == 1 &&
+           axis.pad == 0 && (axis.output - 1) * axis.stride + axis.kernel <= axis.input;
+  });
+}
+
 std::vector<Step> Halo::tap_offsets(const Correlation& correlation, const Coordinates& phase,
                                     const TileLayout& input, const TileLayout& weights) const {
   const auto phase_along = [&](int a) -> const AxisPhase& {

@@ -52,6 +52,8 @@ class Halo {
   Halo(const Correlation& correlation, const Coordinates& outputs, bool adjacent);
   static Coordinates size_at_most(const Correlation& correlation, const Coordinates& outputs,
                                   bool adjacent);
+  // Whether each halo is one box of the input as it is, without gaps or padding.
+  static bool lies_in_input(const Correlation& correlation);
 
   Coordinates size() const { return {batch_, axes_[0].size(), axes_[1].size(), axes_[2].size()}; }
   Coordinates advance() const {

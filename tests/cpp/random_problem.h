@@ -131,6 +131,12 @@ inline Problem random_shape(Random& random) {
       problem.axes[a] = {.input = length, .output = outputs, .kernel = length + 1 - outputs};
     }
   }
+  if (problem.groups > 4 && random.one_in(6)) {  // Unpadded, so that it may be read in place.
+    for (Axis& axis : problem.axes) {
+      axis.kernel = std::min(axis.kernel, axis.input);
+      axis = {axis.input, (axis.input - axis.kernel) / axis.stride + 1, axis.kernel, axis.stride};
+    }
+  }
   if (random.one_in(100))
     *random.pick({&problem.batch, &problem.in_channels, &problem.out_channels}) = 0;
   return problem;
