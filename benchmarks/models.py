@@ -1,16 +1,22 @@
 """Times a whole training step of transformers' image models after `convert`, beside stock PyTorch.
 
-The models have random weights, so nothing is downloaded. Peak memory is the largest resident size
-of a fresh process that takes two steps. glibc is told to give freed tensors back at once:
-otherwise the holes in its heap add up to a fifth to either side, and differ from run to run.
+The models have random weights, so nothing is downloaded. The two sides take turns, each in a
+process of its own. In one process they would share a heap, and stock's tensors would land in the
+huge pages that ours asked for.
+
+Peak memory is the largest resident size of a fresh process that takes two steps. glibc is told to
+give freed tensors back at once: otherwise the holes in its heap add up to a fifth to either side,
+and differ from run to run.
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -21,6 +27,7 @@ from timing import describe_machine, median_times
 
 CLASSES = 1000
 TARGETS = {"resnet18": 1.6, "resnet50": 1.3, "mobilenetv2": 1.25}
+Side = tuple[str, str, int, bool]  # The arguments of make_step.
 
 
 def make_model(name: str) -> torch.nn.Module:
@@ -32,6 +39,7 @@ def make_model(name: str) -> torch.nn.Module:
     return transformers.ResNetForImageClassification(config)
 
 
+@functools.cache
 def make_step(name: str, layout: str, batch: int, converted: bool) -> Callable[[], None]:
     torch.manual_seed(0)
     memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
@@ -50,18 +58,35 @@ def make_step(name: str, layout: str, batch: int, converted: bool) -> Callable[[
     return step
 
 
-def peak_megabytes(name: str, layout: str, batch: int, converted: bool) -> float:
-    step = make_step(name, layout, batch, converted)
+def take_step(side: Side) -> None:
+    make_step(*side)()
+
+
+def peak_megabytes(side: Side) -> float:
     for _ in range(2):
-        step()
+        take_step(side)
     # Not getrusage, whose peak a child inherits from its parent.
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def fresh_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def step_times(stock: Side, ours: Side, rounds: int, one_process: bool) -> list[float]:
+    with fresh_process() as first, fresh_process() as second:
+        steps = [
+            lambda: first.submit(take_step, stock).result(),
+            lambda: (first if one_process else second).submit(take_step, ours).result(),
+        ]
+        return median_times(steps, rounds, 0)
+
+
+def measure_peak(side: Side, default_malloc: bool) -> float:
+    settings = {} if default_malloc else {"MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
+    with mock.patch.dict(os.environ, settings), fresh_process() as process:
+        return process.submit(peak_megabytes, side).result()
 
 
 def main() -> None:
@@ -72,18 +97,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="page faults make steps vary")
     parser.add_argument("--no-memory", action="store_true", help="time alone")
     parser.add_argument("--default-malloc", action="store_true", help="count those holes too")
+    parser.add_argument("--one-process", action="store_true", help="time both sides in one heap")
     options = parser.parse_args()
-    if not options.default_malloc:  # Only the fresh processes read this.
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)
     print(describe_machine())
     for name in [options.model] if options.model else TARGETS:
         for layout in [options.layout] if options.layout else LAYOUTS:
             both = [(name, layout, options.batch, converted) for converted in (False, True)]
-            stock, ours = median_times([make_step(*side) for side in both], options.rounds, 0)
+            stock, ours = step_times(both[0], both[1], options.rounds, options.one_process)
             line = f"{name:12}{layout:14} stock {stock * 1e3:5.0f} ms, ours {ours * 1e3:5.0f} ms: "
             line += f"{stock / ours:.2f}× (target {TARGETS[name]:g}×)"
             if not options.no_memory:
-                peaks = [in_fresh_process(peak_megabytes, *side) for side in both]
+                peaks = [measure_peak(side, options.default_malloc) for side in both]
                 line += f"; peak memory: stock {peaks[0]:.0f} MiB, ours {peaks[1]:.0f} MiB"
             print(line, flush=True)
 
