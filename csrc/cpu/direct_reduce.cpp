@@ -88,7 +88,7 @@ class Reducer final : public BoxReducer {
 
   bool add(Index box_index, const WeightPiece& piece, Start start) override {
     const Box box = tiling_.tiles.grid[box_index];
-    if (rows_.empty()) list_weights(piece.weights.layout);
+    if (columns_.empty()) list_columns(piece.weights.layout);
     if (box.size != listed_size_) list_steps(box.size);
     load_tile(kernels_, correlation_.output, box_region(piece.groups, piece.outputs, box), output_);
     if (piece.bias.data) add_bias(piece, box.size);
@@ -100,6 +100,7 @@ class Reducer final : public BoxReducer {
     for_each_slice(piece.inputs, tiling_.slice, [&](Range slice) {
       const Tile input = tiling_.tiles.stage_input(piece.groups, slice, box, scratch_[kInput]);
       const Tile sums = piece.weights.from(0, 0, {slice.begin - piece.inputs.begin});
+      if (std::ssize(rows_) != slice.size * correlation_.taps()) list_rows(slice.size, sums.layout);
       Prefetch* prefetch = look_ahead(box_index, piece, slice);
       const Index group_unit = output_.layout.blocking.group_unit();
       for (Index group = 0; group < piece.groups.size; group += group_unit) {
@@ -109,7 +110,7 @@ class Reducer final : public BoxReducer {
             .b = output_.at(group, 0).data,
             .c = sums.at(group, 0).data,
             .rows = rows_.data(),
-            .row_count = slice.size * correlation_.taps(),
+            .row_count = std::ssize(rows_),
             .columns = columns_.data(),
             .column_count = ceil_div(piece.outputs.size, sums.layout.blocking.channel_unit()),
             .steps = steps_.data(),
@@ -148,17 +149,25 @@ class Reducer final : public BoxReducer {
   }
 
   // Where a weight's sum goes: the rows of an output channel are contiguous.
-  void list_weights(const TileLayout& weights) {
-    const std::vector<Step> taps =
-        tiling_.tiles.halo.tap_offsets(correlation_, {}, tiling_.tiles.input, weights);
-    rows_.reserve(tiling_.slice * taps.size());
-    for (Index channel = 0; channel < tiling_.slice; ++channel) {
-      const Index in_input = tiling_.tiles.input.offset(0, channel);
-      for (const Step& tap : taps) {
-        rows_.push_back(
-            {in_input + tap.a, std::ssize(rows_) % tiling_.rows_at_once * kernels_.lanes});
+  void list_rows(Index channels, const TileLayout& weights) {
+    const TileLayout& input = tiling_.tiles.input;
+    const std::vector<Step> taps = tiling_.tiles.halo.tap_offsets(correlation_, {}, input, weights);
+    // The rows of a register tile should share their cache lines. So in a tile of channel blocks,
+    // each tap takes the channels of a block in turn.
+    const Index together = tiling_.reaches.empty() ? input.blocking.channel_unit() : 1;
+    rows_.clear();
+    for_each_slice({0, channels}, together, [&](Range block) {
+      for (Index tap = 0; tap < std::ssize(taps); ++tap) {
+        for (Index channel = block.begin; channel < block.end(); ++channel) {
+          const Index row = channel * std::ssize(taps) + tap;
+          rows_.push_back({input.offset(0, channel) + taps[tap].a,
+                           row % tiling_.rows_at_once * kernels_.lanes});
+        }
       }
-    }
+    });
+  }
+
+  void list_columns(const TileLayout& weights) {
     const Index unit = weights.blocking.channel_unit();
     const Index stride =
         tiling_.job.by_position() ? tiling_.rows_at_once * kernels_.lanes : weights.channel_stride;
