@@ -3,8 +3,10 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(tileconv_cpu STATIC
   convolution.cpp correlation.cpp cost.cpp depthwise_backward.cpp direct_correlate.cpp
-  direct_reduce.cpp direct_tiles.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp parallel.cpp pieces.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp tile.cpp
-  winograd_correlate.cpp winograd_points.cpp winograd_reduce.cpp winograd_tiles.cpp zones.cpp)
+  direct_reduce.cpp direct_tiles.cpp folding.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp
+  parallel.cpp pieces.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp
+  tile.cpp winograd_correlate.cpp winograd_points.cpp winograd_reduce.cpp winograd_tiles.cpp
+  zones.cpp)
 target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles the leaf kernels into the namespace `name`. Further arguments are compiler flags.

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "cpu/depthwise_backward.h"
+#include "cpu/folding.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 #include "cpu/pieces.h"
@@ -93,9 +94,8 @@ void store_zeros(const View& view) {
 
 Plan plan(const Problem& problem, Pass pass, const Options& options) {
   if (has_no_positions(problem, pass)) return {.tiles = "none", .reason = "a tensor is empty"};
-  if (pass != Pass::input_gradient) return plan_whole(problem, pass, options);
-  const Problem rewritten = with_fewer_taps(problem, false);
-  const Pieces pieces(rewritten);
+  if (pass != Pass::input_gradient) return plan_whole(folded(problem, pass).problem, pass, options);
+  const Pieces pieces(problem);
   const Piece middle = pieces[pieces.count() / 2];
   Plan result = plan_whole(middle.problem, middle.pass, options);
   if (pieces.count() > 1)
@@ -111,25 +111,32 @@ Plan plan(const Problem& problem, Pass pass, const Options& options) {
 void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
              const Options& options) {
   if (has_no_positions(problem, Pass::forward)) return;
-  run(problem, Pass::forward, operands_of(problem, x, w, y, bias), options);
+  run(folded(problem, Pass::forward).problem, Pass::forward, operands_of(problem, x, w, y, bias),
+      options);
 }
 
 void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias, void* x,
                     const Options& options) {
   if (has_no_positions(problem, Pass::input_gradient)) return;
   const Operands operands = operands_of(problem, x, w, y, bias);
-  const Problem rewritten = with_fewer_taps(problem, bias != nullptr);
-  const Pieces pieces(rewritten);
+  const Pieces pieces(problem);
   // Many pieces run side by side, and a few one after the other, each on all threads.
   const bool side_by_side = pieces.count() >= Index{4} * options.threads;
   Options each = options;
   if (side_by_side) each.threads = 1;
   for_each_task(pieces.count(), side_by_side ? options.threads : 1, [&](Index index) {
     const Piece piece = pieces[index];
-    Operands moved{operands.x + piece.result_offset, operands.w + piece.weight_offset, operands.y,
-                   operands.bias};
-    if (piece.pass == Pass::forward) std::swap(moved.x, moved.y);
-    run(piece.problem, piece.pass, moved, each);
+    const Problem& part = piece.problem;
+    const bool forward = piece.pass == Pass::forward;
+    const Index channels = part.groups * (forward ? part.out_channels : part.in_channels);
+    const std::vector<std::byte> own_bias =
+        mapped_bias(operands.bias, piece.channels, bias ? channels : 0);
+    Operands moved{operands.x + piece.result_offset,
+                   operands.w + piece.weight_offset,
+                   operands.y,
+                   {bias ? own_bias.data() : nullptr, part.dtype}};
+    if (forward) std::swap(moved.x, moved.y);
+    run(part, piece.pass, moved, each);
   });
 }
 
@@ -137,7 +144,8 @@ void weight_gradient(const Problem& problem, const void* x, const void* y, void*
                      const Options& options) {
   const Operands operands = operands_of(problem, x, w, y, bias);
   if (!has_no_positions(problem, Pass::weight_gradient)) {
-    return run(problem, Pass::weight_gradient, operands, options);
+    return run(folded(problem, Pass::weight_gradient).problem, Pass::weight_gradient, operands,
+               options);
   }
   store_zeros(weight_view(problem, operands.w));
   store_zeros(bias_view(problem.groups, problem.out_channels, operands.bias));

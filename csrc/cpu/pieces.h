@@ -1,28 +1,29 @@
-// Input gradients that one correlation would do badly are rewritten, or cut into pieces.
+// Input gradients that one correlation would do badly are cut into pieces, in one of three ways.
 //
-// A correlation multiplies every tap at every position. If the output is much shorter than the
-// kernel, as in a classifier's last layer or a generator's first, nearly all of that is padding.
+// - Segments of the input, each with just the taps that reach it. A correlation multiplies every
+//   tap at every position, and if the output is much shorter than the kernel, nearly all of that is
+//   padding.
+// - Runs of the width's phases, which become channels: for a thin layer with a long stride, where
+//   folding.h can't take all phases at once.
+// - Single phases, where a stride has more of them than a tile can hold.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "core/lowering.h"
+#include "cpu/folding.h"
+#include "cpu/split.h"
 
 namespace tileconv::cpu {
-
-// The same input gradient, with one tap for each position along axes that have a single output.
-// Without a bias, the phases of those axes, and of thin layers, become channels where strides
-// allow.
-Problem with_fewer_taps(Problem problem, bool has_bias);
 
 struct Piece {
   Problem problem;
   Pass pass;  // A forward pass reads the original y as its x.
   Index weight_offset, result_offset;
+  ChannelMap channels;
 };
 
-// Either segments of the input, each with just the taps that reach it, or the phases of a stride
-// that has more of them than a tile can hold. One piece means that there is no need to cut.
+// One piece means that there is no need to cut.
 class Pieces {
  public:
   explicit Pieces(const Problem& problem);
@@ -30,11 +31,14 @@ class Pieces {
   Piece operator[](Index piece) const;
 
  private:
-  Index segments(int a) const { return ceil_div(problem_.axes[a].input, lengths_[a]); }
+  Index segments(int a) const { return ceil_div(whole_.problem.axes[a].input, lengths_[a]); }
+  Piece segment(Index piece) const;
+  Piece run_of_phases(Index piece) const;
 
-  const Problem& problem_;
-  bool by_phase_;
+  const Folded whole_;
   Extents lengths_{};
+  std::vector<Range> runs_;
+  bool by_phase_ = false;
 };
 
 }  // namespace tileconv::cpu

@@ -112,7 +112,8 @@ inline Problem random_shape(Random& random) {
   const Index kernel = any_kernel();
   const Index stride = any_stride();
   const bool covering = random.one_in(12);
-  const bool framing = random.one_in(12);
+  const bool framing = random.one_in(8);
+  if (framing && random.one_in(2)) problem.in_channels = random.between(1, 3);
   const bool square = !random.one_in(4);
   for (int a = kAxes - problem.rank; a < kAxes; ++a) {
     Index length = random.one_in(3) ? random.pick({8, 16, 32, 64}) + random.pick({0, 0, -1, 1})
@@ -120,12 +121,15 @@ inline Problem random_shape(Random& random) {
     if (random.one_in(problem.rank == 1 ? 3 : 12)) length *= random.between(2, 40);
     const Index own_kernel = square ? kernel : any_kernel();
     problem.axes[a] = random_axis(random, own_kernel, square ? stride : any_stride(), length);
-    if (framing) {  // Whole frames, as in a patch embedding or a filter bank.
+    if (framing) {  // Frames, as in a patch embedding or a filter bank. Most are whole.
       const Index hop = random.pick({2, 3, 4, 16});
       const Index hops = random.between(1, 3);
       const Index pad = random.between(0, 1);
       problem.axes[a] = {
           (length + hops - 1) * hop, length + 2 * pad, hops * hop, hop, 1, pad * hop};
+      for (Index Axis::* field : {&Axis::input, &Axis::kernel, &Axis::pad}) {
+        if (random.one_in(5)) problem.axes[a].*field += random.between(1 - hop, hop - 1);
+      }
     } else if (covering && !random.one_in(4)) {  // The kernel is about as long as the input.
       const Index outputs = std::min(length, random.pick<Index>({1, 1, 2, 3}));
       problem.axes[a] = {.input = length, .output = outputs, .kernel = length + 1 - outputs};

@@ -1,0 +1,77 @@
+#include "cpu/folding.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+namespace tileconv::cpu {
+namespace {
+
+// Winograd takes overlapping windows up to this stride, and needs to see it.
+constexpr Index kWinogradStride = 2;
+// An input gradient writes phases of this many channels as fast as it would write them folded.
+constexpr Index kWideChannels = 32;
+// Up to this many terms, the other passes stage a thin layer's windows best as they are.
+constexpr Index kMostThinTerms = 1024;
+
+bool pays_to_interleave(const Problem& p, Pass pass, Index kernel, Index phases) {
+  if (kernel > phases && phases <= kWinogradStride) return false;
+  if (pass == Pass::input_gradient) return p.in_channels < kWideChannels;
+  return p.in_channels >= kThinChannels || p.in_channels * p.taps() > kMostThinTerms;
+}
+
+void fold_axis(Folded& result, Pass pass, int a) {
+  Problem& p = result.problem;
+  Axis& axis = p.axes[a];
+  const Index phases = axis.output == 1 ? axis.kernel : axis.stride;
+  if (phases <= 1 || axis.dilation != 1) return;
+  if (axis.input % phases != 0 || axis.kernel % phases != 0 || axis.pad % phases != 0) return;
+  const bool needed =
+      pass == Pass::input_gradient && (axis.output == 1 || p.in_channels < kThinChannels);
+  const bool alone = p.in_channels == 1;
+  const bool phases_inside = (p.x.channel == p.x.space[a] * phases || (alone && p.groups == 1)) &&
+                             (p.w.in == p.w.tap[a] * phases || alone);
+  if (needed && phases_inside) {
+    p.x.channel = p.x.space[a];
+    p.w.in = p.w.tap[a];
+    result.channels.repeats *= phases;
+  } else if (!(needed || pays_to_interleave(p, pass, axis.kernel, phases)) ||
+             !interleaves_channels(p, a)) {
+    return;
+  }
+  p.in_channels *= phases;
+  p.x.space[a] *= phases;
+  p.w.tap[a] *= phases;
+  axis = {axis.input / phases, axis.output, axis.kernel / phases, 1, 1, axis.pad / phases};
+}
+
+}  // namespace
+
+Folded folded(const Problem& problem, Pass pass) {
+  Folded result{problem, {.count = problem.groups * problem.in_channels}};
+  // Planar tensors fold from the outermost axis inwards, and interleaved ones the other way.
+  for (const int a : {0, 1, 2, 1, 0}) fold_axis(result, pass, a);
+  for (Axis& axis : result.problem.axes) {
+    // The stride is free, since no second output follows. This one keeps the next ones off the
+    // input, and leaves one tap for each position.
+    if (pass != Pass::input_gradient || axis.output != 1 || axis.kernel == 1) continue;
+    axis.stride = std::max((axis.kernel - 1) * axis.dilation + 1, axis.input + std::abs(axis.pad));
+  }
+  return result;
+}
+
+bool interleaves_channels(const Problem& p, int a) {
+  return p.groups == 1 && p.x.space[a] == p.x.channel * p.in_channels &&
+         p.w.tap[a] == p.w.in * p.in_channels;
+}
+
+std::vector<std::byte> mapped_bias(Address bias, const ChannelMap& map, Index channels) {
+  const Index bytes = element_bytes(bias.dtype);
+  std::vector<std::byte> result(channels * bytes);
+  for (Index i = 0; i < channels; ++i) {
+    std::memcpy(&result[i * bytes], (bias + (map.first + i / map.repeats % map.count)).data, bytes);
+  }
+  return result;
+}
+
+}  // namespace tileconv::cpu
