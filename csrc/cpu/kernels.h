@@ -37,14 +37,15 @@ enum class Start : std::uint8_t {
 
 inline constexpr Index kCacheLine = 64;
 
-struct ByteRun {
-  const char* next;
-  const char* end;
+// Runs of `bytes` that lie `stride` apart. The one in hand goes on from the line `next` to `end`.
+struct ByteRuns {
+  std::uintptr_t next, end;
+  Index bytes, stride, count;
 };
 // Runs to request along the way: `rate` cache lines in each kPrefetchPeriod vector FMAs.
 struct Prefetch {
-  ByteRun* next = nullptr;
-  ByteRun* end = nullptr;
+  ByteRuns* next = nullptr;
+  ByteRuns* end = nullptr;
   Index rate = 0;
 };
 inline constexpr Index kPrefetchPeriod = 4096;

@@ -20,7 +20,7 @@ struct Stretch {
 
 // Calls visit(first, row) for each innermost row of the axes before `end`.
 template <class Visit>
-void walk(const Stretch* outermost, const Stretch* end, const char* first, const Visit& visit) {
+void walk(const Stretch* outermost, const Stretch* end, std::uintptr_t first, const Visit& visit) {
   if (end - outermost <= 1) return visit(first, outermost == end ? Stretch{1, 0} : *outermost);
   for (Index i = 0; i < outermost->count; ++i) {
     walk(outermost + 1, end, first + i * outermost->stride, visit);
@@ -53,16 +53,16 @@ void Lookahead::add(const View& view, const Region& region) {
   for (; end != axes.data() && end[-1].stride < bytes + kCacheLine; --end) {
     bytes += (end[-1].count - 1) * end[-1].stride;
   }
-  const Index lines = ceil_div(bytes, kCacheLine);
-  walk(axes.data(), end, reinterpret_cast<const char*>(first.data),
-       [&](const char* run, Stretch row) {
-         for (Index i = 0; i < row.count && lines_ < kMostLines; ++i, run += row.stride) {
-           const auto within =
-               static_cast<Index>(reinterpret_cast<std::uintptr_t>(run) % kCacheLine);
-           const Index taken = std::min(lines, kMostLines - lines_);
-           runs_.push_back({run - within, run + std::min(bytes, taken * kCacheLine)});
-           lines_ += taken + (within != 0 ? 1 : 0);
-         }
+  bytes = std::min(bytes, (kMostLines - lines_) * kCacheLine);
+  walk(axes.data(), end, reinterpret_cast<std::uintptr_t>(first.data),
+       [&](std::uintptr_t run, Stretch row) {
+         if (lines_ >= kMostLines) return;
+         const bool aligned = (run | row.stride) % kCacheLine == 0;
+         const Index lines = ceil_div(bytes, kCacheLine) + (aligned ? 0 : 1);
+         if (lines_ + row.count * lines > kMostLines)
+           row.count = ceil_div(kMostLines - lines_, lines);
+         runs_.push_back({run - run % kCacheLine, run + bytes, bytes, row.stride, row.count});
+         lines_ += row.count * lines;
        });
 }
 

@@ -21,7 +21,7 @@ class Lookahead {
   Prefetch* spread_over(Index fmas);
 
  private:
-  std::vector<ByteRun> runs_;
+  std::vector<ByteRuns> runs_;
   Index lines_ = 0;
   Prefetch prefetch_;
 };

@@ -46,17 +46,23 @@ TILECONV_INLINE bool has_work(const Prefetch* prefetch) {
 // Requests the lines that are due in the next `fmas`.
 TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
   if (!has_work(prefetch)) return;
-  ByteRun* run = prefetch->next;
-  const char* line = run->next;
+  ByteRuns* runs = prefetch->next;
+  std::uintptr_t line = runs->next;
   for (Index due = prefetch->rate * fmas / kPrefetchPeriod + 1; due > 0; --due) {
-    __builtin_prefetch(line, 0, 2);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
     line += kCacheLine;
-    if (line < run->end) continue;
-    prefetch->next = ++run;
-    if (run == prefetch->end) return;
-    line = run->next;
+    if (line < runs->end) continue;
+    if (--runs->count > 0) {
+      runs->end += runs->stride;
+      line = (runs->end - runs->bytes) / kCacheLine * kCacheLine;
+      continue;
+    }
+    prefetch->next = ++runs;
+    if (runs == prefetch->end) return;
+    line = runs->next;
   }
-  run->next = line;
+  runs->next = line;
 }
 
 template <class T, bool kLanesInA, int kRows, int kColumns>
