@@ -38,6 +38,12 @@ LAYERS = {
     "generator": Case((9, 100, 1, 1), (100, 48, 4, 4), transposed=True),
     "kernel near its input": Case((2, 8, 33, 33), (8, 8, 31, 31)),
     "overlap and add": Case((2, 64, 300), (64, 1, 32), 16, transposed=True, bias=False),
+    "ragged frames": Case((2, 2, 9001), (40, 2, 400), 160, 30),
+    "upscore": Case((2, 5, 7, 9), (5, 3, 32, 32), 16, 5, transposed=True),
+    "upscore, channels last": Case(
+        (2, 12, 7, 9), (12, 10, 16, 16), 8, transposed=True, layouts=CHANNELS_LAST
+    ),
+    "patches": Case((3, 24, 40, 48), (40, 24, 4, 4), 4, layouts=CHANNELS_LAST),
     "filter": Case((2, 1, 20_000), (1, 1, 33), padding=16),
 }
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
