@@ -141,3 +141,9 @@ def test_tensor_subclasses_keep_their_type():
     output = tileconv.conv1d(input.as_subclass(Tagged), weight)
     assert type(output) is Tagged
     assert_close(output.as_subclass(torch.Tensor), F.conv1d(input, weight))
+
+
+def test_explain_takes_a_layer_that_needs_its_output_padding():
+    input, weight = torch.empty(3, 8, 1), torch.empty(8, 7, 100)
+    text = tileconv.explain(input, weight, 2, 50, transposed=True, output_padding=1)
+    assert "weight gradient: direct" in text

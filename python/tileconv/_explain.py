@@ -45,6 +45,7 @@ def explain(
     dilation: Sizes = 1,
     groups: int = 1,
     transposed: bool = False,
+    output_padding: Sizes = 0,
 ) -> str:
     """Says how each pass of this convolution would run here, and why. Runs nothing.
 
@@ -56,7 +57,8 @@ def explain(
     strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     pads = padding_list(padding, input, weight, strides, dilations, transposed)
     algorithm = resolved("auto")
-    settings = strides, pads, dilations, transposed, [0], integer("groups", groups), algorithm
+    extra = per_axis("output_padding", output_padding, rank)
+    settings = strides, pads, dilations, transposed, extra, integer("groups", groups), algorithm
 
     place = f"cpu ({_C.default_isa()})" if input.is_cpu else str(input.device)
     lines = [
