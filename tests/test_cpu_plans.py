@@ -112,6 +112,18 @@ def test_an_input_gradient_costs_about_what_its_forward_pass_does(rank, outputs)
     assert forward <= gradient <= 3**rank * forward
 
 
+@pytest.mark.parametrize("inputs", [1, 3, 8])
+@pytest.mark.parametrize("outputs", [8, 24, 768])
+@pytest.mark.parametrize("patch", [8, 12, 16])
+def test_interleaved_patches_are_not_gathered_a_channel_at_a_time(inputs, outputs, patch):
+    """Lanes across positions would take one or two elements from each cache line that they read."""
+    input = unfilled((1, inputs, *[4 * patch] * 3), "channels_last", torch.float32)
+    weight = unfilled((outputs, inputs, *[patch] * 3), "channels_last", torch.float32)
+    for isa in _C.available_isas():
+        plan = _C.plan("forward", input, weight, [patch], isa=isa)
+        assert plan.reason.startswith("vectors run across output channels"), (isa, plan.tiles)
+
+
 def test_each_kind_of_layer_gets_its_family():
     by_name = {layer.name: layer for layer in LAYERS}
     for name, family in [

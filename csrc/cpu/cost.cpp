@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/direct_tiles.h"
 #include "cpu/halo.h"
 #include "cpu/winograd_points.h"
 #include "cpu/zones.h"
@@ -83,7 +84,13 @@ struct Model {
   double stage_direct_input() const {
     const View& input = correlation.input;
     if (lanes == Lanes::groups) return move_blocks(input, 1);
-    if (lanes == Lanes::positions) return move_planes(input, correlation.axes[2].stride());
+    if (lanes == Lanes::positions) {
+      // With many taps, too few channels are staged at once to fill a transposition.
+      if (input.channels_last() && correlation.taps() * kernels.lanes > kChunkSteps) {
+        return real(input.groups * input.channels) * kElementCycles;
+      }
+      return move_planes(input, correlation.axes[2].stride());
+    }
     if (!input.channels_last()) return move_planes(input, 1);
     return real(input.groups * input.channels) / real(kernels.lanes) * kCopyCycles;
   }

@@ -6,8 +6,8 @@
 
 namespace tileconv::cpu {
 
-// Whether the sweep can run a problem: unit strides, and an output that is at most as large as the
-// input, and not much smaller.
+// Whether the sweep can run a problem: unit strides, a kernel along every axis that has a length,
+// and an output that one tap covers and that is not much smaller than the input.
 bool sweeps_at_once(const Problem& problem);
 
 // `job` is the input gradient's, with lanes across groups, but its `output` is the layer's input

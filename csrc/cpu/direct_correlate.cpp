@@ -14,8 +14,7 @@
 namespace tileconv::cpu {
 namespace {
 
-// Steps that spread the cost of reloading the sums, and the bounds that keep a chunk small.
-constexpr Index kChunkSteps = 576;
+// Beside kChunkSteps, the bounds that keep a chunk small.
 constexpr Index kChunkPlanes = 160;  // Of a planar input: more would leave short rows.
 constexpr Index kChunkChannelsOfGroups = 16;
 constexpr Index kChunkStepsOfAllPhases = 16384;
@@ -108,9 +107,10 @@ void Tiling::lay_out_weights() {
   const auto lay_out = [&](Index group_count, Index channels, Index inner_channels) {
     Coordinates size = view.size;
     size[0] = inner_channels;
-    if (volume(phases) == 1) return TileLayout(job.blocking(), group_count, channels, size, dtype);
-    // A phase uses few of the taps, so the channels of each tap stay together. An odd number of
-    // them spreads the taps over the cache's sets.
+    const bool tap_by_tap = volume(phases) > 1 || tiles.input.blocking.channel_unit() > 1;
+    if (!tap_by_tap) return TileLayout(job.blocking(), group_count, channels, size, dtype);
+    // The steps take the channels of a tap in turn, or a phase uses few of the taps. So those
+    // channels stay together, and an odd number of them spreads the taps over the cache's sets.
     TileLayout layout(job.blocking(), group_count, channels,
                       {size[1], size[2], size[3], inner_channels | 1}, dtype);
     std::ranges::rotate(layout.stride, layout.stride.begin() + kWidth);
@@ -134,7 +134,7 @@ struct Zone {
   Coordinates phase;
   Box outputs;
   Index taps;
-  std::vector<Step> steps;  // Channel by channel, so a short chunk uses their beginning.
+  std::vector<Step> steps, last_steps;  // The second only if the last chunk is shorter.
 };
 
 struct Shared {
@@ -142,18 +142,28 @@ struct Shared {
   std::vector<Zone> zones;
 };
 
-std::vector<Step> list_steps(const Tiling& tiling, const std::vector<Step>& taps) {
+// Neighbouring steps should share their cache lines. So in a tile of channel blocks, each tap takes
+// the channels of a block in turn.
+std::vector<Step> list_steps(const Tiling& tiling, const std::vector<Step>& taps, Index channels) {
+  const TileLayout& input = tiling.tiles.input;
   std::vector<Step> steps;
-  steps.reserve(tiling.chunk * taps.size());
-  for (Index channel = 0; channel < tiling.chunk; ++channel) {
-    const Index in_input = tiling.tiles.input.offset(0, channel);
-    const Index in_weights = channel * tiling.weights.stride[0];
+  steps.reserve(channels * taps.size());
+  for_each_slice({0, channels}, input.blocking.channel_unit(), [&](Range block) {
+    const Index in_input = input.offset(0, block.begin);
     for (const Step& tap : taps) {
-      const Step step{in_input + tap.a, in_weights + tap.b};
-      steps.push_back(tiling.job.by_position() ? Step{step.b, step.a} : step);
+      for (Index i = 0; i < block.size; ++i) {
+        const Step step{in_input + i + tap.a, (block.begin + i) * tiling.weights.stride[0] + tap.b};
+        steps.push_back(tiling.job.by_position() ? Step{step.b, step.a} : step);
+      }
     }
-  }
+  });
   return steps;
+}
+
+Zone make_zone(const Tiling& tiling, const Coordinates& phase, const Box& outputs,
+               const std::vector<Step>& taps) {
+  return {phase, outputs, std::ssize(taps), list_steps(tiling, taps, tiling.chunk),
+          list_steps(tiling, taps, tiling.correlation.input.channels % tiling.chunk)};
 }
 
 std::vector<Zone> list_zones(const Tiling& tiling) {
@@ -166,14 +176,13 @@ std::vector<Zone> list_zones(const Tiling& tiling) {
     Coordinates extents = correlation.extents();
     for (int a = 0; a < kAxes; ++a)
       extents[a + 1] = correlation.axes[a].phases[phase[a + 1]].axis.output;
-    if (reaches.empty())
-      return all.push_back({phase, {.size = extents}, std::ssize(taps), list_steps(tiling, taps)});
+    if (reaches.empty()) return all.push_back(make_zone(tiling, phase, {.size = extents}, taps));
     for (const Box& zone : zones(extents, reaches)) {
       std::vector<Step> reaching;
       for (std::size_t tap = 0; tap < taps.size(); ++tap) {
         if (volume(part_of(zone, reaches[tap]).size) > 0) reaching.push_back(taps[tap]);
       }
-      all.push_back({phase, zone, std::ssize(reaching), list_steps(tiling, reaching)});
+      all.push_back(make_zone(tiling, phase, zone, reaching));
     }
   });
   return all;
@@ -311,22 +320,23 @@ class Worker {
                                                  : dot(zone.phase, output.layout.stride) +
                                                        dot(*first, output.layout.stride);
       for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
-        Product product{.a = (input.at(group, 0) + input_offset).data,
-                        .b = weights.at(group, 0).data,
-                        .c = (output.at(group, 0) + output_offset).data,
-                        .rows = positions_.data(),
-                        .row_count = std::ssize(positions_),
-                        .columns = channels_.data(),
-                        .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                        .steps = zone.steps.data(),
-                        .step_count = chunk.size * zone.taps,
-                        .a_has_lanes = blocks.across_groups,
-                        .row_run = slides ? listed_size_[kWidth] : 1,
-                        .step_run = slides ? correlation_.axes[2].taps : 1,
-                        .start = start,
-                        .bias = bias.at(group, 0).data,
-                        .bias_stride = bias.layout.channel_stride,
-                        .prefetch = prefetch};
+        Product product{
+            .a = (input.at(group, 0) + input_offset).data,
+            .b = weights.at(group, 0).data,
+            .c = (output.at(group, 0) + output_offset).data,
+            .rows = positions_.data(),
+            .row_count = std::ssize(positions_),
+            .columns = channels_.data(),
+            .column_count = ceil_div(slice.size, blocks.channel_unit()),
+            .steps = (chunk.size == tiling_.chunk ? zone.steps : zone.last_steps).data(),
+            .step_count = chunk.size * zone.taps,
+            .a_has_lanes = blocks.across_groups,
+            .row_run = slides ? listed_size_[kWidth] : 1,
+            .step_run = slides ? correlation_.axes[2].taps : 1,
+            .start = start,
+            .bias = bias.at(group, 0).data,
+            .bias_stride = bias.layout.channel_stride,
+            .prefetch = prefetch};
         if (tiling_.job.by_position()) {
           std::swap(product.a, product.b);
           std::swap(product.rows, product.columns);
@@ -366,7 +376,8 @@ class Worker {
 Plan describe(const Job& job) {
   Tiling tiling(job);
   const DType dtype = job.kernels.dtype;
-  const Index table_bytes = tiling.chunk * job.correlation.taps() * Index{sizeof(Step)};
+  const Index listed = tiling.chunk + job.correlation.input.channels % tiling.chunk;
+  const Index table_bytes = listed * job.correlation.taps() * Index{sizeof(Step)};
   Plan plan{.tiles = tiling.tiles.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
                      " channels in, " + std::to_string(tiling.slice) + " out",
             .thread_bytes = scratch_bytes(tiling.thread_sizes(), dtype),

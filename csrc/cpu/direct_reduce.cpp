@@ -15,9 +15,7 @@
 namespace tileconv::cpu {
 namespace {
 
-// The input that is staged at once: rows of the product, and channels, with lanes across groups or
-// not.
-constexpr Index kSliceRows = 576;
+// Beside kChunkSteps, the most input channels that are staged at once.
 constexpr Index kSliceInputs = 160;
 constexpr Index kSliceInputsOfGroups = 20;
 // A product passes over the outputs once, so only this many of them count against L2.
@@ -51,9 +49,9 @@ Tiling::Tiling(const Job& job)
   const Index group_unit = job.blocking().group_unit();
   const Index input_unit = input_blocking(job.lanes, vector, correlation.input).channel_unit();
   const Index most_inputs =
-      std::min(kSliceRows / taps, group_unit > 1 ? kSliceInputsOfGroups : kSliceInputs);
+      std::min(kChunkSteps / taps, group_unit > 1 ? kSliceInputsOfGroups : kSliceInputs);
   slice = std::max<Index>(1, Split(correlation.input.channels, input_unit, most_inputs).largest());
-  rows_at_once = job.by_position() ? std::min(slice * taps, kSliceRows) : slice * taps;
+  rows_at_once = job.by_position() ? std::min(slice * taps, kChunkSteps) : slice * taps;
 
   const Index output_unit = job.lanes == Lanes::channels ? vector : job.kernels.tile_columns;
   const Index most_outputs = job.by_position()
@@ -100,7 +98,7 @@ class Reducer final : public BoxReducer {
     for_each_slice(piece.inputs, tiling_.slice, [&](Range slice) {
       const Tile input = tiling_.tiles.stage_input(piece.groups, slice, box, scratch_[kInput]);
       const Tile sums = piece.weights.from(0, 0, {slice.begin - piece.inputs.begin});
-      if (std::ssize(rows_) != slice.size * correlation_.taps()) list_rows(slice.size, sums.layout);
+      if (std::ssize(rows_) != slice.size * correlation_.taps()) list_rows(slice.size);
       Prefetch* prefetch = look_ahead(box_index, piece, slice);
       const Index group_unit = output_.layout.blocking.group_unit();
       for (Index group = 0; group < piece.groups.size; group += group_unit) {
@@ -149,9 +147,9 @@ class Reducer final : public BoxReducer {
   }
 
   // Where a weight's sum goes: the rows of an output channel are contiguous.
-  void list_rows(Index channels, const TileLayout& weights) {
+  void list_rows(Index channels) {
     const TileLayout& input = tiling_.tiles.input;
-    const std::vector<Step> taps = tiling_.tiles.halo.tap_offsets(correlation_, {}, input, weights);
+    const std::vector<Step> taps = tiling_.tiles.halo.tap_offsets(correlation_, {}, input, {});
     // The rows of a register tile should share their cache lines. So in a tile of channel blocks,
     // each tap takes the channels of a block in turn.
     const Index together = tiling_.reaches.empty() ? input.blocking.channel_unit() : 1;

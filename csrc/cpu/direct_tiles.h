@@ -8,6 +8,10 @@
 
 namespace tileconv::cpu {
 
+// The channels that are staged together have about this many taps in all. That spreads the cost of
+// reloading a correlation's sums, and keeps the tile small.
+inline constexpr Index kChunkSteps = 576;
+
 // The groups that are staged together: enough for long runs of the tensors, but not so many that a
 // tile would be mostly halo.
 Split groups_together(const Job& job);

@@ -11,13 +11,15 @@ namespace {
 constexpr Index kWinogradStride = 2;
 // An input gradient writes phases of this many channels as fast as it would write them folded.
 constexpr Index kWideChannels = 32;
-// Up to this many terms, the other passes stage a thin layer's windows best as they are.
+// The other passes stage a thin layer best as it is, unless it has wide outputs and more terms than
+// this: packing its weights would then take longer than the products.
 constexpr Index kMostThinTerms = 1024;
 
 bool pays_to_interleave(const Problem& p, Pass pass, Index kernel, Index phases) {
   if (kernel > phases && phases <= kWinogradStride) return false;
   if (pass == Pass::input_gradient) return p.in_channels < kWideChannels;
-  return p.in_channels >= kThinChannels || p.in_channels * p.taps() > kMostThinTerms;
+  return p.in_channels >= kThinChannels ||
+         (p.out_channels >= kWideChannels && p.in_channels * p.taps() > kMostThinTerms);
 }
 
 void fold_axis(Folded& result, Pass pass, int a) {
@@ -25,9 +27,15 @@ void fold_axis(Folded& result, Pass pass, int a) {
   Axis& axis = p.axes[a];
   const Index phases = axis.output == 1 ? axis.kernel : axis.stride;
   if (phases <= 1 || axis.dilation != 1) return;
-  if (axis.input % phases != 0 || axis.kernel % phases != 0 || axis.pad % phases != 0) return;
+  // What lies beyond the last window matters only to the input gradient, which must zero it.
+  const Index read = std::max<Index>(0, (axis.output - 1) * axis.stride + axis.kernel - axis.pad);
+  const Index input = pass == Pass::input_gradient ? axis.input : std::min(axis.input, read);
+  if (input % phases != 0 || axis.kernel % phases != 0 || axis.pad % phases != 0) return;
+  // Only an input gradient has phases of its own, which are slow if they are thin or hold a single
+  // position. So it alone gains from channels that aren't interleaved.
   const bool needed =
       pass == Pass::input_gradient && (axis.output == 1 || p.in_channels < kThinChannels);
+  // The phases of a channel come right before the next channel's, or there is no next one.
   const bool alone = p.in_channels == 1;
   const bool phases_inside = (p.x.channel == p.x.space[a] * phases || (alone && p.groups == 1)) &&
                              (p.w.in == p.w.tap[a] * phases || alone);
@@ -42,7 +50,7 @@ void fold_axis(Folded& result, Pass pass, int a) {
   p.in_channels *= phases;
   p.x.space[a] *= phases;
   p.w.tap[a] *= phases;
-  axis = {axis.input / phases, axis.output, axis.kernel / phases, 1, 1, axis.pad / phases};
+  axis = {input / phases, axis.output, axis.kernel / phases, 1, 1, axis.pad / phases};
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 // A square of `side` outputs and `taps` taps a side takes kPoints multiplications. All else is
 // brought to that form. A stride splits the kernel into parts, which are summed like channels, as
 // are the taps along the depth. A dilation splits the outputs into sheets with dense kernels, and
-// so do the phases of a strided input gradient. Along the rows of a planar tensor, a sheet would be
-// copied element by element, so there a box holds those of a small dilation side by side: strands.
+// so do the phases of a strided input gradient. A lone sheet would be copied position by position,
+// so along the width a box holds those of a small dilation side by side: strands.
 #pragma once
 
 #include <array>
