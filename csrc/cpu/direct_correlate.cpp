@@ -34,6 +34,11 @@ struct Tiling {
   explicit Tiling(const Job& job);
   bool carries_sums() const { return chunk < correlation.input.channels; }
   Index chunks() const { return std::max<Index>(1, ceil_div(correlation.input.channels, chunk)); }
+  // The channels of the last chunk, if it is short and ends within a block. Otherwise 0.
+  Index ragged_chunk() const {
+    const Index rest = correlation.input.channels % chunk;
+    return rest % tiles.input.blocking.channel_unit() == 0 ? 0 : rest;
+  }
   Index tasks() const { return tiles.grid.count() * groups.pieces() * outputs.pieces(); }
   Task task(Index number) const {
     const Range some_outputs = outputs[take_digit(number, outputs.pieces())];
@@ -134,7 +139,8 @@ struct Zone {
   Coordinates phase;
   Box outputs;
   Index taps;
-  std::vector<Step> steps, last_steps;  // The second only if the last chunk is shorter.
+  // A short last chunk takes the first of `steps`, unless it is ragged.
+  std::vector<Step> steps, ragged_steps;
 };
 
 struct Shared {
@@ -163,7 +169,7 @@ std::vector<Step> list_steps(const Tiling& tiling, const std::vector<Step>& taps
 Zone make_zone(const Tiling& tiling, const Coordinates& phase, const Box& outputs,
                const std::vector<Step>& taps) {
   return {phase, outputs, std::ssize(taps), list_steps(tiling, taps, tiling.chunk),
-          list_steps(tiling, taps, tiling.correlation.input.channels % tiling.chunk)};
+          list_steps(tiling, taps, tiling.ragged_chunk())};
 }
 
 std::vector<Zone> list_zones(const Tiling& tiling) {
@@ -304,6 +310,7 @@ class Worker {
                 Range chunk, Prefetch* prefetch) {
     const Blocking blocks = tiling_.job.blocking();
     const bool slides = tiling_.tiles.slides();
+    const bool ragged = chunk.size == tiling_.ragged_chunk();
     const Tile bias{tiling_.bias, scratch_[kBias]};
     Start start = chunk.begin == 0 ? Start::zero : Start::previous;
     if (chunk.begin == 0 && correlation_.bias.data) {
@@ -320,23 +327,22 @@ class Worker {
                                                  : dot(zone.phase, output.layout.stride) +
                                                        dot(*first, output.layout.stride);
       for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
-        Product product{
-            .a = (input.at(group, 0) + input_offset).data,
-            .b = weights.at(group, 0).data,
-            .c = (output.at(group, 0) + output_offset).data,
-            .rows = positions_.data(),
-            .row_count = std::ssize(positions_),
-            .columns = channels_.data(),
-            .column_count = ceil_div(slice.size, blocks.channel_unit()),
-            .steps = (chunk.size == tiling_.chunk ? zone.steps : zone.last_steps).data(),
-            .step_count = chunk.size * zone.taps,
-            .a_has_lanes = blocks.across_groups,
-            .row_run = slides ? listed_size_[kWidth] : 1,
-            .step_run = slides ? correlation_.axes[2].taps : 1,
-            .start = start,
-            .bias = bias.at(group, 0).data,
-            .bias_stride = bias.layout.channel_stride,
-            .prefetch = prefetch};
+        Product product{.a = (input.at(group, 0) + input_offset).data,
+                        .b = weights.at(group, 0).data,
+                        .c = (output.at(group, 0) + output_offset).data,
+                        .rows = positions_.data(),
+                        .row_count = std::ssize(positions_),
+                        .columns = channels_.data(),
+                        .column_count = ceil_div(slice.size, blocks.channel_unit()),
+                        .steps = (ragged ? zone.ragged_steps : zone.steps).data(),
+                        .step_count = chunk.size * zone.taps,
+                        .a_has_lanes = blocks.across_groups,
+                        .row_run = slides ? listed_size_[kWidth] : 1,
+                        .step_run = slides ? correlation_.axes[2].taps : 1,
+                        .start = start,
+                        .bias = bias.at(group, 0).data,
+                        .bias_stride = bias.layout.channel_stride,
+                        .prefetch = prefetch};
         if (tiling_.job.by_position()) {
           std::swap(product.a, product.b);
           std::swap(product.rows, product.columns);
@@ -376,7 +382,7 @@ class Worker {
 Plan describe(const Job& job) {
   Tiling tiling(job);
   const DType dtype = job.kernels.dtype;
-  const Index listed = tiling.chunk + job.correlation.input.channels % tiling.chunk;
+  const Index listed = tiling.chunk + tiling.ragged_chunk();
   const Index table_bytes = listed * job.correlation.taps() * Index{sizeof(Step)};
   Plan plan{.tiles = tiling.tiles.grid.describe() + " positions, " + std::to_string(tiling.chunk) +
                      " channels in, " + std::to_string(tiling.slice) + " out",
