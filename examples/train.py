@@ -16,6 +16,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# DDP would import this after the process group is made, and its default arguments would then keep
+# the group alive. The group's threads could abort the process while Python exits.
+import torch.distributed.nn
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset

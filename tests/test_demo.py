@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -80,6 +81,22 @@ def test_it_trains_under_torchrun(folder, tmp_path):
     assert accuracy_in(output) == 100
     model = torch.load(tmp_path / "checkpoint.pt")["balanced"]["model"]
     assert model["0.1.num_batches_tracked"] == 4 * 13  # Half the steps of one rank.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+def test_no_thread_of_the_process_group_outlives_training(folder, tmp_path):
+    """One that is left aborts its rank now and then, while Python exits."""
+    script = tmp_path / "train_and_list_threads.py"
+    script.write_text(
+        "import pathlib, sys\n"
+        f"sys.path.insert(0, {str(EXAMPLES)!r})\n"
+        "import train\n"
+        "train.main()\n"
+        "names = [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "assert names and not any('gloo' in name for name in names), names\n"
+    )
+    output = output_of(*TWO_RANKS, script, *SMALL, "--data", folder, "--output", tmp_path)
+    assert "Test accuracy, balanced" in output
 
 
 @pytest.mark.slow

@@ -75,6 +75,7 @@ def test_changing_a_saved_tensor_in_place_is_caught():
 def test_distributed_data_parallel(tmp_path):
     code = """
         import sys, warnings, torch, torch.distributed as dist
+        import torch.distributed.nn  # Before the group is made: examples/train.py says why.
         from conv_models import assert_close, images, running_only_ours, step, twins
 
         warnings.filterwarnings("error", "Grad strides do not match")
@@ -87,6 +88,7 @@ def test_distributed_data_parallel(tmp_path):
         with running_only_ours():
             (2 * parallel(batch[rank::2]).square().sum()).backward()
         assert_close([parameter.grad for parameter in ours.parameters()], step(stock, batch)[2:])
+        del parallel  # It holds the group.
         dist.destroy_process_group()
     """
     with ThreadPoolExecutor() as pool:
