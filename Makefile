@@ -72,7 +72,7 @@ check-cuda: $(DEV)
 test-install: wheel build
 	$(VENV)/bin/python -m pytest tests/test_packaging.py -m slow -k "not git"
 
-test-pretrained: .venv/requirements-pretrained.installed build
+test-pretrained: $(DEV) build
 	$(VENV)/bin/python -m pytest tests/test_pretrained.py -m download $(ARGS)
 
 # clang-tidy leaves out the C++ that includes torch, whose headers would take it minutes a file.
@@ -99,7 +99,6 @@ $(BUILD)/build.ninja: | .venv/requirements.installed
 	$(VENV)/bin/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python
 
 $(DEV): .venv/requirements.installed
-.venv/requirements-pretrained.installed: $(DEV)
 
 .venv/%.installed: %.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
