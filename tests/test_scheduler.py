@@ -102,15 +102,64 @@ def ours(optimizer):
     return MultiplicativeLR(optimizer, lambda epoch: 0.9 + 0.01 * epoch)
 
 
+def warm_up_hold_decay(optimizer, decay):
+    parts = [stock.LinearLR(optimizer, 0.01, total_iters=2), stock.ConstantLR(optimizer, 1.0)]
+    return stock.SequentialLR(optimizer, [*parts, decay(optimizer)], [2, 5])
+
+
+def decay_then_hold(optimizer, decay):
+    return stock.SequentialLR(optimizer, [decay(optimizer), stock.ConstantLR(optimizer, 1.0)], [3])
+
+
+def undone_by_a_chain(optimizer, decay):
+    return stock.ChainedScheduler([decay(optimizer), stock.ExponentialLR(optimizer, 2)])
+
+
+def in_two_sequences(optimizer, decay):
+    return stock.SequentialLR(optimizer, [warm_up_hold_decay(optimizer, decay)], [])
+
+
+def halving(kind):
+    return lambda optimizer: kind(optimizer, lambda epoch: 0.5 if epoch else 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")  # SequentialLR starts another with a step.
+@pytest.mark.parametrize(
+    "schedule", [warm_up_hold_decay, decay_then_hold, undone_by_a_chain, in_two_sequences]
+)
+@pytest.mark.parametrize("optimizer_first", [True, False])
+@pytest.mark.parametrize("saved_by", [stock.MultiplicativeLR, MultiplicativeLR])
+def test_a_checkpoint_at_the_initial_rate_resumes_at_it(schedule, optimizer_first, saved_by):
+    saved, resumed = schedule(sgd(), halving(saved_by)), schedule(sgd(), halving(MultiplicativeLR))
+    run(saved, 3)
+    load_both(resumed, saved, optimizer_first)
+    assert rates(resumed) == [1.0]
+    assert run(resumed, 5) == run(saved, 5)
+
+
+def test_torchs_state_restores_no_rate_before_its_turn():
+    saved = warm_up_hold_decay(sgd(), halving(stock.MultiplicativeLR))
+    run(saved, 3)
+    resumed = warm_up_hold_decay(sgd(), halving(MultiplicativeLR))
+    resumed.optimizer.param_groups[0]["lr"] = 1.0
+    resumed.load_state_dict(saved.state_dict())
+    assert rates(resumed) == [1.0]
+
+
+def load_both(resumed, saved, optimizer_first):
+    loads = [(resumed, saved), (resumed.optimizer, saved.optimizer)]
+    for target, source in loads[::-1] if optimizer_first else loads:
+        target.load_state_dict(through_a_file(source.state_dict()))
+
+
 SCHEDULES = {
     "alone": ours,
     "stateful": lambda o: MultiplicativeLR(o, Shrinking(np.float32(0.9))),
     "first in a chain": lambda o: stock.ChainedScheduler([ours(o), stock.ExponentialLR(o, 0.7)]),
     "last in a chain": lambda o: stock.ChainedScheduler([stock.LinearLR(o, 0.25), ours(o)]),
     "twice in a chain": lambda o: stock.ChainedScheduler([ours(o), ours(o)]),
-    "undone by a chain": lambda o: stock.ChainedScheduler(
-        [MultiplicativeLR(o, 0.5), stock.ExponentialLR(o, 2)]
-    ),
+    "undone by a chain": lambda o: undone_by_a_chain(o, halving(MultiplicativeLR)),
+    "after a hold": lambda o: warm_up_hold_decay(o, ours),
     "after a warm-up": lambda o: stock.SequentialLR(o, [stock.LinearLR(o, 0.25), ours(o)], [3]),
     "before another": lambda o: stock.SequentialLR(o, [ours(o), stock.ExponentialLR(o, 0.7)], [3]),
 }
@@ -123,9 +172,7 @@ def test_either_load_order_resumes_exactly(schedule, optimizer_first, rate):
     for epoch in range(6):
         saved, resumed = schedule(sgd(rate(0.1))), schedule(sgd(rate(0.1)))
         run(saved, epoch)
-        loads = [(resumed, saved), (resumed.optimizer, saved.optimizer)]
-        for target, source in loads[::-1] if optimizer_first else loads:
-            target.load_state_dict(through_a_file(source.state_dict()))
+        load_both(resumed, saved, optimizer_first)
         assert run(resumed, 8) == run(saved, 8)
 
 
@@ -178,6 +225,39 @@ def test_any_factor_gives_a_checkpoint_that_loads_by_default(factor):
     resumed.load_state_dict(state)
     assert run(resumed, 3) == expected
     assert optimizer_state["param_groups"][0]["lr"] == expected[0]
+
+
+def counting(kind):
+    class Counting(kind):
+        def __init__(self, optimizer):
+            self.steps, self.scale = [], np.float32(1)
+            super().__init__(optimizer, lambda epoch: 0.5)
+
+        def step(self):
+            super().step()
+            self.steps.append(self.last_epoch)
+            self.scale /= 3
+
+    return Counting(sgd())
+
+
+def test_the_attributes_of_a_subclass_are_saved_but_for_functions():
+    saved, resumed = counting(MultiplicativeLR), counting(MultiplicativeLR)
+    saved.report = lambda: None
+    run(saved, 2)
+    state = saved.state_dict()
+    run(saved, 1)
+    resumed.load_state_dict(through_a_file(state))
+    run(resumed, 1)
+    assert resumed.steps == [0, 1, 2, 3]
+    assert (type(resumed.scale), resumed.scale) == (np.float32, saved.scale)
+
+
+def test_the_attributes_of_a_subclass_of_torchs_class_are_loaded():
+    saved, resumed = counting(stock.MultiplicativeLR), counting(MultiplicativeLR)
+    run(saved, 2)
+    resumed.load_state_dict(saved.state_dict())
+    assert resumed.steps == [0, 1, 2]
 
 
 def test_a_shared_function_covers_a_new_group():
@@ -239,6 +319,12 @@ def test_a_damaged_or_foreign_state_is_refused_and_changes_nothing():
         MultiplicativeLR(sgd(1.0, 1.0), 0.5).state_dict(),
         *({k: v for k, v in good.items() if k != key} for key in set(good) - {"_exact_lrs"}),
         *(good | {key: bad} for key in good for bad in (None, "x", [math.nan], [-1.0], [])),
+        *(good | {key: [math.inf]} for key in ("base_lrs", "_last_lr", "_exact_lrs")),
+        *(good | {key: bad} for key in ("last_epoch", "_step_count") for bad in (-5, 1.5, True)),
+        *(
+            good | {"lr_lambdas": [{"factor": bad}], "of_a_subclass": 1}
+            for bad in (math.nan, -0.5, math.inf, None, "0.5")
+        ),
     ]
     for state in states:
         with pytest.raises((TypeError, ValueError), match="state"):

@@ -1,19 +1,29 @@
 """MultiplicativeLR."""
 
-import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, _warn_get_lr_called_within_step
 
 from tileconv._sampling.arguments import non_negative
+from tileconv._scheduler_state import (
+    attributes,
+    check_state,
+    is_rate_or_factor,
+    plain,
+    restore_attributes,
+)
 
 Factor = Callable[[int], float] | float
+
+# Any other attribute is a subclass's or the user's, and goes through the state as it is.
+_OWN_ATTRIBUTES = {
+    *("optimizer", "lr_lambdas", "last_epoch", "base_lrs", "_step_count", "_last_lr"),
+    *("_get_lr_called_within_step", "_is_initial", "_shared", "_exact_lrs", "_groups_at_start"),
+}
 
 
 class MultiplicativeLR(LRScheduler):
@@ -27,6 +37,8 @@ class MultiplicativeLR(LRScheduler):
         lr_lambda: A function of the epoch or a number, or a list with one for each group.
         last_epoch: The index of the last epoch, or -1 at the start.
     """
+
+    _groups_at_start: list[dict[str, Any]] | None = None  # An older pickle lacks it.
 
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
@@ -45,6 +57,7 @@ class MultiplicativeLR(LRScheduler):
             self.lr_lambdas = [_as_function(lr_lambda)] * group_count
         # The rates in float64, since a narrower tensor would round a small change away each time.
         self._exact_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self._groups_at_start = optimizer.param_groups
         super().__init__(optimizer, last_epoch)
 
     def step(self, epoch: int | None = None) -> None:
@@ -79,15 +92,16 @@ class MultiplicativeLR(LRScheduler):
         return [float(rate) for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        """Torch's keys and the present rates. Of a callable object, it holds the attributes."""
+        """Torch's keys, the present rates, and the attributes of a subclass or callable object."""
         self._cover_new_groups()
-        return _plain(
+        return plain(
             {
+                **_added(attributes(self) or {}),
                 "last_epoch": self.last_epoch,
                 "_step_count": self._step_count,
                 "base_lrs": self.base_lrs,
                 "_last_lr": self._last_lr,
-                "lr_lambdas": [_attributes(function) for function in self.lr_lambdas],
+                "lr_lambdas": [attributes(function) for function in self.lr_lambdas],
                 # Unlike _last_lr, these include what later schedulers of a chain have done.
                 "_exact_lrs": self._current_lrs(),
             }
@@ -98,15 +112,31 @@ class MultiplicativeLR(LRScheduler):
 
         A damaged or foreign state raises and changes nothing.
         """
-        _check_state(state_dict, len(self.optimizer.param_groups))
+        # Each SequentialLR round a scheduler takes 1 off its epoch, until its turn comes.
+        check_state(state_dict, len(self.optimizer.param_groups), min(self.last_epoch, -2))
         self._cover_new_groups()
         for function, saved in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
-            _restore_attributes(function, saved)
+            factor = (saved or {}).get("factor", 1)
+            if isinstance(function, _Constant) and not is_rate_or_factor(factor):
+                raise ValueError(f"the state is damaged: lr_lambdas holds the factor {factor!r}")
+        restore_attributes(self, _added(state_dict))
+        for function, saved in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
+            restore_attributes(function, saved)
         self.last_epoch = state_dict["last_epoch"]
         self._step_count = state_dict["_step_count"]
-        self.base_lrs = _plain(state_dict["base_lrs"])
-        self._last_lr = _plain(state_dict["_last_lr"])
+        self.base_lrs = plain(state_dict["base_lrs"])
+        self._last_lr = plain(state_dict["_last_lr"])
         self._exact_lrs = list(map(float, state_dict.get("_exact_lrs", self._last_lr)))
+        if "_exact_lrs" in state_dict or self._may_restore_torchs_rates():
+            self._restore_initial_groups()
+
+    def _may_restore_torchs_rates(self) -> bool:
+        """Torch's state has the rates of its own last step. Other schedulers may have moved on."""
+        # An optimizer that loads its state gets a new list of groups, with the true rates.
+        groups = self._groups_at_start
+        return self.last_epoch >= 0 and (groups is None or groups is self.optimizer.param_groups)
+
+    def _restore_initial_groups(self) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._exact_lrs, strict=True):
             # Any other rate came from the optimizer's state, another scheduler or the user.
             if float(group["lr"]) != float(group.get("initial_lr", group["lr"])):
@@ -126,10 +156,10 @@ class MultiplicativeLR(LRScheduler):
                 f"{len(groups)} parameter groups. Only one shared function covers new groups"
             )
         for group in groups[len(self.lr_lambdas) :]:
-            group.setdefault("initial_lr", _plain(group["lr"]))
+            group.setdefault("initial_lr", plain(group["lr"]))
             self.lr_lambdas.append(self.lr_lambdas[0])
-            self.base_lrs.append(_plain(group["initial_lr"]))
-            self._last_lr = [*self._last_lr, _plain(group["lr"])]
+            self.base_lrs.append(plain(group["initial_lr"]))
+            self._last_lr = [*self._last_lr, plain(group["lr"])]
             self._exact_lrs.append(float(group["lr"]))
 
     def _current_lrs(self) -> list[float]:
@@ -155,74 +185,11 @@ def _as_function(factor: Any) -> Callable[[int], float]:
     return factor if callable(factor) else _Constant(non_negative("lr_lambda", factor))
 
 
+def _added(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in _OWN_ATTRIBUTES}
+
+
 def _rounds_to(exact: float, rate: float | torch.Tensor) -> bool:
     if not isinstance(rate, torch.Tensor):
         return False
     return torch.tensor(exact, dtype=rate.dtype, device="cpu").item() == rate.item()
-
-
-def _plain(value: Any) -> Any:
-    """A copy without NumPy's types, which the default `torch.load` refuses."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if type(value) is dict:
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    return value
-
-
-def _attributes(function: Any) -> dict[str, Any] | None:
-    """The data of a callable object. Functions are code, and a checkpoint leaves them out."""
-    if inspect.isroutine(function) or not isinstance(getattr(function, "__dict__", None), dict):
-        return None
-    return {
-        name: value
-        for name, value in vars(function).items()
-        if not name.startswith("__") and not inspect.isroutine(value)
-    }
-
-
-def _restore_attributes(function: Any, saved: Mapping[str, Any] | None) -> None:
-    if saved is None or _attributes(function) is None:
-        return
-    attributes = vars(function)
-    for name, value in _plain(dict(saved)).items():
-        present = attributes.get(name)
-        if isinstance(present, np.generic | np.ndarray) and value is not None:
-            # Its arithmetic depends on its dtype. Indexing with () gives a scalar back.
-            dtype = present.dtype if present.dtype.kind == "f" else None
-            value = np.asarray(value, dtype)[()]
-        attributes[name] = value
-
-
-def _is_rate(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.numel() == 1 and _is_rate(value.item())
-    return isinstance(value, int | float | np.floating) and bool(value >= 0)
-
-
-def _check_state(state: Any, group_count: int) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"a scheduler's state is a dict, not a {type(state).__name__}")
-    for key in ("lr_lambdas", "last_epoch", "_step_count", "base_lrs", "_last_lr"):
-        if key not in state:
-            raise ValueError(f"not the state of a MultiplicativeLR: it lacks {key!r}")
-    for key in ("last_epoch", "_step_count"):
-        if not isinstance(state[key], int | float | np.integer) or not math.isfinite(state[key]):
-            raise ValueError(f"the state is damaged: {key} is {state[key]!r}")
-    for key in ("lr_lambdas", "base_lrs", "_last_lr", "_exact_lrs"):
-        values = state.get(key, state["_last_lr"])
-        valid = _is_attributes if key == "lr_lambdas" else _is_rate
-        if not isinstance(values, list | tuple) or not all(map(valid, values)):
-            raise ValueError(f"the state is damaged: {key} is {values!r}")
-        if len(values) != group_count:
-            raise ValueError(
-                f"the state's {key} has {len(values)} entries for {group_count} parameter groups"
-            )
-
-
-def _is_attributes(value: Any) -> bool:
-    return value is None or isinstance(value, Mapping)
