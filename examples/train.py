@@ -232,7 +232,9 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", type=Path, help="a folder with a subfolder of images for each class")
+    add(
+        "--data", type=Path, help="a folder of CLASS/ subfolders, or of train/CLASS/ and val/CLASS/"
+    )
     add("--image-size", type=positive, default=32, help="the side that those are scaled to (32)")
     add(
         "--imbalance",
@@ -259,9 +261,12 @@ def load_images(options: argparse.Namespace) -> tuple[Images, Images]:
     if options.data is None:
         return split(load_digits(), options.imbalance or DIGITS_IMBALANCE)
     try:
-        return split(load_folder(options.data, options.image_size), options.imbalance or 1)
-    except ValueError as error:
+        images = load_folder(options.data, options.image_size)
+    except (ValueError, OSError) as error:
         sys.exit(f"--data: {error}")
+    for note in images.notes:
+        say(note)
+    return split(images, options.imbalance or 1)
 
 
 def load_runs(images: Images, options: argparse.Namespace) -> list[Run]:

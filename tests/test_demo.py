@@ -1,6 +1,7 @@
 """examples/train.py, on a few tiny images."""
 
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -76,7 +77,9 @@ def test_a_killed_run_resumes_to_the_same_bits(folder, tmp_path):
 
 
 def test_it_trains_under_torchrun(folder, tmp_path):
+    (folder / "red/IMG_1.HEIC").write_text("a photo")
     output = output_of(*TWO_RANKS, TRAIN, *SMALL, "--data", folder, "--output", tmp_path)
+    assert output.count("Pillow can't read: 1 .heic") == 1
     assert output.count("Test accuracy, balanced") == 1
     assert accuracy_in(output) == 100
     model = torch.load(tmp_path / "checkpoint.pt")["balanced"]["model"]
@@ -124,6 +127,110 @@ def test_a_folder_may_hold_other_files_and_any_kind_of_image(demo_data, folder):
     assert [image.unique().tolist() for image in images.pixels[-2:]] == [[128], [255]]
 
 
+def test_files_that_are_skipped_are_counted_and_stop_nothing(demo_data, folder):
+    for name in ["red/a.HEIC", "green/b.heic", "green/clip.mpg", "red/.DS_Store", "README"]:
+        (folder / name).write_text("not for Pillow")
+    (folder / "red/features.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99))
+    (folder / "red/gone.jpg").symlink_to("absent.jpg")
+    shutil.copy(folder / "red/0.png", folder / "in no class.png")
+    images = demo_data.load_folder(folder, 4)
+    assert images.labels.bincount().tolist() == [5, 10, 20]
+    [note] = images.notes
+    assert note.endswith("2 .heic, 1 without a suffix, 1 .mpg, 1 .png, 1 .h5, 1 .jpg")
+
+
+def test_subfolders_and_links_are_followed_once(demo_data, folder, tmp_path):
+    shutil.copytree(folder / "green", tmp_path / "elsewhere")
+    shutil.copytree(folder / "green", folder / "green/album.jpg")
+    (folder / "red/linked").symlink_to(tmp_path / "elsewhere")
+    (folder / "yellow").symlink_to(tmp_path / "elsewhere")
+    (folder / "green/all").symlink_to(folder)
+    (folder / "green/album.jpg/back").symlink_to(folder / "green")
+    images = demo_data.load_folder(folder, 4)
+    assert (images.labels.bincount().tolist(), images.notes) == ([5, 20, 30, 10], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("16.pgm", b"P5 1 1 65535 \x80\x80"),
+        ("12.pgm", b"P5 1 1 4095 \x08\x08"),
+        ("16.tif", np.full((2, 2), 0x8080, ">u2")),
+        ("unit.tif", np.full((2, 2), 0.502, np.float32)),
+        ("whole.tif", np.full((2, 2), 128, np.float32)),
+        ("signed.tif", np.full((2, 2), 128, np.int32)),
+    ],
+)
+def test_grey_is_grey_at_any_depth(demo_data, tmp_path, name, content):
+    if isinstance(content, bytes):
+        (tmp_path / name).write_bytes(content)
+    else:
+        Image.fromarray(content).save(tmp_path / name)
+    assert demo_data.read_image(tmp_path / name, 4).unique().tolist() == [128]
+
+
+@pytest.mark.parametrize("value", [np.float32(-0.5), np.float32(1.5), np.nan, np.int32(3000)])
+def test_an_image_of_unknown_range_is_refused_by_name(demo_data, folder, value):
+    Image.fromarray(np.full((2, 2), value)).save(folder / "red/scan.tif")
+    with pytest.raises(ValueError, match=f"scan.tif holds .* from {value} to {value}"):
+        demo_data.load_folder(folder, 4)
+
+
+def grey_images(root, layout):
+    """Five images in each folder, whose grey is the folder's index."""
+    for grey, name in enumerate(layout.split()):
+        (root / name).mkdir(parents=True)
+        for index in range(5):
+            Image.new("L", (2, 2), grey).save(root / name / f"{index}.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("layout", "note"),
+    [
+        ("train/cat train/dog val/cat val/dog", "testing on .*val$"),
+        ("Training/cat Training/dog seg_test/cat seg_test/dog", "testing on .*seg_test$"),
+        ("train/cat train/dog valid/cat valid/dog test/cat more", "valid. Not used: more, test$"),
+    ],
+)
+def test_a_folder_that_is_split_keeps_its_split(demo_data, tmp_path, layout, note):
+    images = demo_data.load_folder(grey_images(tmp_path, layout), 1)
+    train, test = demo_data.split(images, 1)
+    assert train.class_names == ["cat", "dog"]
+    assert train.pixels[:, 0].flatten().tolist() == train.labels.tolist() == [0] * 5 + [1] * 5
+    assert test.pixels[:, 0].flatten().tolist() == (test.labels + 2).tolist() == [2] * 5 + [3] * 5
+    assert re.search(note, *images.notes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        ("train/cat train/dog", ["cat", "dog"]),
+        ("train/cat train/dog test", ["cat", "dog"]),
+        ("train/cat train/dog val/images", ["cat", "dog"]),
+        ("car train/diesel train/steam", ["car", "train"]),
+        ("bullet_train cat test_tube", ["bullet_train", "cat", "test_tube"]),
+    ],
+)
+def test_without_labelled_test_images_a_fifth_is_kept(demo_data, tmp_path, layout, names):
+    train, test = demo_data.split(demo_data.load_folder(grey_images(tmp_path, layout), 1), 1)
+    assert train.class_names == names
+    assert len(train.labels) == 4 * len(test.labels)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("train val", "train needs a subfolder for each class"),
+        ("train/cat train/dog val/cat", "val/dog needs an image"),
+        ("train/cat train/dog val/cat val/dog val/eel", "train/eel needs an image"),
+    ],
+)
+def test_a_split_that_cannot_serve_gets_the_cause(demo_data, tmp_path, layout, message):
+    with pytest.raises(ValueError, match=message):
+        demo_data.load_folder(grey_images(tmp_path, layout), 1)
+
+
 def test_a_folder_that_cannot_serve_gets_the_cause(demo_data, folder):
     (folder / "red/cut.png").write_bytes((folder / "red/0.png").read_bytes()[:60])
     for root, message in [
@@ -134,5 +241,6 @@ def test_a_folder_that_cannot_serve_gets_the_cause(demo_data, folder):
         with pytest.raises(ValueError, match=message):
             demo_data.load_folder(root, 4)
     (folder / "empty").mkdir()
-    with pytest.raises(ValueError, match="empty needs an image"):
+    (folder / "empty/photo.heic").touch()
+    with pytest.raises(ValueError, match=r"empty needs an image.*1 \.heic"):
         demo_data.load_folder(folder, 4)
