@@ -16,6 +16,11 @@ def document(image_id=int, annotation_id=int):
     }
 
 
+def panoptic(segments):
+    annotations = [{"image_id": image, "segments_info": each} for image, each in segments.items()]
+    return document() | {"annotations": annotations}
+
+
 def encoded(content):
     return json.dumps(content).encode()
 
@@ -43,8 +48,13 @@ def read(tmp_path):
         encoded(document(str, str)),
         encoded(document("{:012}".format, int)),
         encoded(document(int, float)),
+        encoded(
+            panoptic(
+                {4: [{"category_id": c} for c in (17, 2, 17)], 30: [{"category_id": 2}], 9: []}
+            )
+        ),
     ],
-    ids=["plain", "mark", "utf-16", "crlf", "strings", "padded", "floats"],
+    ids=["plain", "mark", "utf-16", "crlf", "strings", "padded", "floats", "panoptic"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, content):
     classes = read(content)
@@ -54,6 +64,14 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
 
 def test_ids_may_be_names(read):
     assert read(encoded(document("é{}".format, "é{}".format))) == [["é2"], [], ["é17", "é2", "é17"]]
+
+
+def test_annotations_of_a_removed_image_are_skipped_with_one_warning(read):
+    content = document()
+    del content["images"][2]
+    with pytest.warns(UserWarning, match="données.json: skipped 3 of .* such as 4") as caught:
+        assert read(encoded(content)) == [[2], []]
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +87,8 @@ def test_ids_may_be_names(read):
         (encoded({"images": {}, "annotations": []}), "no 'images' list"),
         (encoded({"images": ["a.jpg"], "annotations": []}), r"images\[0\] is 'a.jpg'"),
         (encoded(document(lambda _: 4)), r"images\[1\] repeats the id 4"),
-        (encoded(document(lambda i: i + 1)), r"annotations\[0\] has image_id 4, which no image"),
+        (encoded(panoptic({4: None})), r"annotations\[0\].segments_info is None"),
+        (encoded(panoptic({4: [{"id": 1}]})), r"segments_info\[0\] has no 'category_id'"),
         (encoded(document(lambda _: None)), r"images\[0\] has the id None"),
         (encoded(document(int, lambda i: i + 0.5)), "has the image_id 4.5"),
         (TEXT.replace("category_id", "caption").encode(), "no 'category_id'.*'caption'"),

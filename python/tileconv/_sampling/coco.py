@@ -2,20 +2,31 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
+
+_Id = int | str
 
 
 def read_coco(path: str | os.PathLike[str]) -> list[list[int | str]]:
     """For each image of a COCO or LVIS JSON file, in file order, each annotation's category id.
 
-    An image without annotations gets an empty list. An id such as `"17"` reads as the number.
-    A file that is something else raises ValueError, with the cause.
+    In a panoptic file, each segment is an annotation. An image without any gets an empty list, and
+    those of an image that the file doesn't list are skipped, with a warning. An id such as `"17"`
+    reads as the number. A file that is something else raises ValueError, with the cause.
     """
     try:
-        return _image_classes(_parse(Path(path).read_bytes()))
+        classes, orphans = _image_classes(_parse(Path(path).read_bytes()))
     except ValueError as error:
         raise ValueError(f"{path} is not a COCO or LVIS annotation file: {error}") from error
+    if orphans:
+        warnings.warn(
+            f"{path}: skipped {len(orphans)} of the annotations, since no image has their "
+            f"image_id, such as {orphans[0]!r}",
+            stacklevel=2,
+        )
+    return classes
 
 
 def _parse(content: bytes) -> Any:
@@ -38,7 +49,8 @@ def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _image_classes(document: Any) -> list[list[int | str]]:
+def _image_classes(document: Any) -> tuple[list[list[_Id]], list[_Id]]:
+    """Each image's classes, and the image_id of each annotation that belongs to none."""
     if not isinstance(document, dict):
         found = "a list, as in detection results" if isinstance(document, list) else "one value"
         raise ValueError(f"it holds {found}, and not an object with 'images' and 'annotations'")
@@ -46,22 +58,32 @@ def _image_classes(document: Any) -> list[list[int | str]]:
         if not isinstance(document.get(key), list):
             raise ValueError(f"it has no {key!r} list. Its keys are {list(document)[:10]}")
 
-    classes_of: dict[int | str, list[int | str]] = {}
-    for index in range(len(document["images"])):
-        image = _read_id(document, "images", index, "id")
+    classes_of: dict[_Id, list[_Id]] = {}
+    for index, entry in enumerate(document["images"]):
+        image = _read_id(entry, "images", index, "id")
         if image in classes_of:
             raise ValueError(f"images[{index}] repeats the id {image!r}")
         classes_of[image] = []
-    for index in range(len(document["annotations"])):
-        image = _read_id(document, "annotations", index, "image_id")
-        if image not in classes_of:
-            raise ValueError(f"annotations[{index}] has image_id {image!r}, which no image has")
-        classes_of[image].append(_read_id(document, "annotations", index, "category_id"))
-    return list(classes_of.values())
+    orphans = []
+    for index, entry in enumerate(document["annotations"]):
+        image = _read_id(entry, "annotations", index, "image_id")
+        if image in classes_of:
+            classes_of[image] += _categories(entry, index)
+        else:
+            orphans.append(image)
+    return list(classes_of.values()), orphans
 
 
-def _read_id(document: dict[str, Any], section: str, index: int, key: str) -> int | str:
-    entry = document[section][index]
+def _categories(annotation: dict[str, Any], index: int) -> list[_Id]:
+    if "category_id" in annotation or "segments_info" not in annotation:
+        return [_read_id(annotation, "annotations", index, "category_id")]
+    section, segments = f"annotations[{index}].segments_info", annotation["segments_info"]
+    if not isinstance(segments, list):
+        raise ValueError(f"{section} is {segments!r:.80}, and not a list")
+    return [_read_id(entry, section, place, "category_id") for place, entry in enumerate(segments)]
+
+
+def _read_id(entry: Any, section: str, index: int, key: str) -> _Id:
     if not isinstance(entry, dict):
         raise ValueError(f"{section}[{index}] is {entry!r:.80}, and not an object")
     if key not in entry:
