@@ -1,5 +1,6 @@
 """What users may pass, and the errors for the rest."""
 
+import subprocess
 import warnings
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from sampler_cases import every_sampler
 
+from launching import ENVIRONMENT, PYTHON
 from tileconv import _C, ClassBalancedSampler, RepeatFactorSampler, WeightedSampler
 
 NAN, INF = float("nan"), float("inf")
@@ -26,6 +28,8 @@ NAN, INF = float("nan"), float("inf")
         torch.arange(4, dtype=torch.bfloat16),
         torch.arange(4.0, requires_grad=True),
         list(torch.arange(4)),
+        list(torch.arange(4.0, requires_grad=True)),
+        pd.Series(list(torch.arange(4))),
         pd.Series([0, 1, 2, 3], index=[9, 7, 5, 3], dtype="Int64"),
     ],
 )
@@ -103,10 +107,36 @@ NAMES = [["ant", "bee", "éland"][c] for c in CLASSES]
         pd.Series(NAMES, index=range(7, 0, -1)),
         pd.Series(NAMES, dtype=pd.CategoricalDtype(["éland", "unused", "bee", "ant"])),
         pd.Series(CLASSES, dtype="Int64"),
+        pd.Series(list(torch.tensor(CLASSES))),
+        pd.Series([np.array(c) for c in CLASSES], dtype=object),
+        pd.Series([(torch.tensor(c), "a") for c in CLASSES]),
+        list(torch.tensor(CLASSES, dtype=torch.bfloat16)),
+        [frozenset("abc"[: c + 1]) for c in CLASSES],
     ],
 )
 def test_labels_come_in_any_container(labels):
     assert list(ClassBalancedSampler(labels, 40)) == list(ClassBalancedSampler(CLASSES, 40))
+
+
+def test_shares_may_be_keyed_by_tensors():
+    labels = torch.tensor([0, 0, 1])
+    shares = dict(zip(labels.unique(), [0, 1], strict=True))
+    assert list(ClassBalancedSampler(labels, shares=shares)) == [2, 2, 2]
+
+
+SETS_OF_NAMES = """
+import pandas, tileconv
+sets = [frozenset(names) for names in "ab c ab bd e c f ag".split()]
+for labels in (sets, pandas.Series([(1, each) for each in sets])):
+    print(list(tileconv.ClassBalancedSampler(labels, 40)))
+"""
+
+
+def test_sets_as_labels_give_one_stream_in_any_process():
+    expected = list(ClassBalancedSampler([0, 1, 0, 2, 3, 1, 4, 5], 40))
+    environment = ENVIRONMENT | {"PYTHONHASHSEED": "1"}
+    output = subprocess.check_output([*PYTHON, "-c", SETS_OF_NAMES], env=environment, text=True)
+    assert output.splitlines() == [str(expected)] * 2
 
 
 @pytest.mark.parametrize(
@@ -120,6 +150,8 @@ def test_labels_come_in_any_container(labels):
         ([1, "1"], {}, TypeError, "int and str"),
         (np.eye(3), {}, ValueError, r"shape \(3, 3\)"),
         (pd.Series([[1], [1, 2]]), {}, TypeError, "one label for each item"),
+        (pd.Series(list(torch.eye(2))), {}, TypeError, "one label for each item"),
+        (pd.Series(list(torch.tensor([1, NAN]))), {}, ValueError, r"labels\[1\] is nan"),
         ("label", {}, TypeError, "its type is str"),
         ([0, 1], {"power": NAN}, ValueError, "power .* nan"),
         ([0, 1], {"power": -1}, ValueError, "power .* -1"),

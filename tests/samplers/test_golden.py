@@ -69,3 +69,8 @@ def test_streams_and_states_are_pinned(name):
     sampler.load_state_dict(state)
     assert zlib.crc32(sampler.indices().numpy().astype("<i8")) == checksum
     assert list(sampler) == sampler.indices(5).tolist()
+
+
+def test_the_stream_of_sets_of_numbers_is_pinned():
+    labels = [frozenset(each) for each in [{5}, {1, 9}, {2}, {5}, {3, 4}, {7}, {1, 9}]]
+    assert list(ClassBalancedSampler(labels, 12)) == [2, 4, 3, 1, 5, 6, 2, 4, 5, 2, 5, 0]

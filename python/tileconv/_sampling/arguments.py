@@ -33,13 +33,24 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
-def vector(name: str, values: Any) -> np.ndarray:
-    """One value for each item, of whatever dtype, and not copied if that can be helped."""
+def optional_boolean(name: str, value: Any) -> bool | None:
+    return None if value is None else boolean(name, value)
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Like `np.asarray`, but also for tensors that need gradients or lie on a GPU."""
     if isinstance(values, torch.Tensor):
         # NumPy has no bfloat16.
-        values = (values.double() if values.is_floating_point() else values).numpy(force=True)
+        return (values.double() if values.is_floating_point() else values).numpy(force=True)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [item.tolist() if isinstance(item, torch.Tensor) else item for item in values]
+    return np.asarray(values)
+
+
+def vector(name: str, values: Any) -> np.ndarray:
+    """One value for each item, of whatever dtype, and not copied if that can be helped."""
     try:
-        array = np.asarray(values)
+        array = as_array(values)
     except ValueError as error:
         raise ValueError(f"{name} must hold one value for each item, not lists") from error
     if array.ndim == 0:

@@ -1,13 +1,13 @@
 """Repeat factors from the classes that each image holds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tileconv._sampling import arguments
-from tileconv._sampling.labels import encode_labels
+from tileconv._sampling.annotations import Annotations, read_annotations
 
 
 def repeat_factors(
@@ -16,6 +16,7 @@ def repeat_factors(
     *,
     sqrt: bool = True,
     instance_aware: bool = False,
+    multi_hot: bool | None = None,
 ) -> torch.Tensor:
     """Each image's repeat factor by the rule of LVIS, as float64.
 
@@ -27,29 +28,23 @@ def repeat_factors(
         threshold: The share under which a class is repeated. LVIS uses 0.001.
         sqrt: Whether to take the square root.
         instance_aware: Makes f the geometric mean of the class's shares of images and of boxes.
+        multi_hot: Whether each image is a row of 0 and 1, with a column for each class. By
+            default only a bool matrix is, and any other matrix of 0 and 1 gets a warning.
     """
     threshold = arguments.non_negative("threshold", threshold)
     sqrt = arguments.boolean("sqrt", sqrt)
     instance_aware = arguments.boolean("instance_aware", instance_aware)
-    box_labels, box_counts = _flatten(image_classes)
-    labels, box_class = encode_labels("the flattened image_classes", box_labels)
-    factors = np.ones(len(box_counts))
-    if labels:
-        box_image = np.repeat(np.arange(len(box_counts)), box_counts)
-        # An image counts once for a class, however many boxes of it it has.
-        pairs = np.sort(box_image * len(labels) + box_class)
-        share = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % len(labels)) / len(box_counts)
-        if instance_aware:
-            share = np.sqrt(share * (np.bincount(box_class) / len(box_class)))
-        by_class = np.sqrt(threshold / share) if sqrt else threshold / share
-        np.maximum.at(factors, box_image, by_class[box_class])
-    return torch.from_numpy(factors)
+    multi_hot = arguments.optional_boolean("multi_hot", multi_hot)
+    boxes = read_annotations("image_classes", image_classes, multi_hot)
+    return torch.from_numpy(_factors(boxes, threshold, sqrt, instance_aware))
 
 
 def mixed_repeat_factors(
     datasets: Sequence[Sequence[Iterable[Any]]],
     dataset_weights: Any,
     threshold: float | None,
+    *,
+    multi_hot: bool | None = None,
 ) -> torch.Tensor:
     """Repeat factors for a ConcatDataset, as d2go balances classes over several datasets.
 
@@ -60,7 +55,9 @@ def mixed_repeat_factors(
         datasets: Each dataset's `image_classes`.
         dataset_weights: A number for each dataset. Zero leaves it out, and keeps its indices.
         threshold: As for `repeat_factors`. With None, each item gets its dataset's weight as it is.
+        multi_hot: As for `repeat_factors`, for each dataset.
     """
+    multi_hot = arguments.optional_boolean("multi_hot", multi_hot)
     weights = [
         arguments.non_negative(f"dataset_weights[{index}]", weight)
         for index, weight in enumerate(arguments.float_vector("dataset_weights", dataset_weights))
@@ -73,33 +70,25 @@ def mixed_repeat_factors(
             f"no item is in a dataset of positive weight: dataset_weights is {weights}"
         )
     if threshold is not None:
-        factors *= np.concatenate([repeat_factors(dataset, threshold) for dataset in datasets])
+        threshold = arguments.non_negative("threshold", threshold)
+        within_datasets = []
+        for index, dataset in enumerate(datasets):
+            boxes = read_annotations(f"datasets[{index}]", dataset, multi_hot)
+            within_datasets.append(_factors(boxes, threshold, sqrt=True, instance_aware=False))
+        factors *= np.concatenate(within_datasets)
         factors /= factors[factors > 0].min()
     return torch.from_numpy(factors)
 
 
-def _flatten(image_classes: Iterable[Any]) -> tuple[list[Any], list[int]]:
-    """The labels of all boxes, and how many belong to each image."""
-    if not _is_collection(image_classes):
-        raise TypeError(
-            "image_classes must hold a list of classes for each image, as from read_coco, but its "
-            f"type is {type(image_classes).__name__}"
-        )
-    labels: list[Any] = []
-    counts = []
-    for image, classes in enumerate(image_classes):
-        if isinstance(classes, torch.Tensor | np.ndarray):
-            classes = classes.tolist()
-        if not _is_collection(classes):
-            raise TypeError(
-                f"image_classes[{image}] must be a list of classes, but is {classes!r:.80}. "
-                "For one class an image, pass [[label] for label in labels]"
-            )
-        before = len(labels)
-        labels.extend(classes)
-        counts.append(len(labels) - before)
-    return labels, counts
-
-
-def _is_collection(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+def _factors(boxes: Annotations, threshold: float, sqrt: bool, instance_aware: bool) -> np.ndarray:
+    factors = np.ones(boxes.image_count)
+    box_counts = np.bincount(boxes.classes)
+    if class_count := len(box_counts):
+        # An image counts once for a class, however many boxes of it it has.
+        pairs = np.sort(boxes.images * class_count + boxes.classes)
+        share = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % class_count) / boxes.image_count
+        if instance_aware:
+            share = np.sqrt(share * (box_counts / len(boxes.classes)))
+        by_class = np.sqrt(threshold / share) if sqrt else threshold / share
+        np.maximum.at(factors, boxes.images, by_class[boxes.classes])
+    return factors

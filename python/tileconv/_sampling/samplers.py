@@ -11,7 +11,7 @@ import torch
 from tileconv import _C
 from tileconv._sampling import arguments
 from tileconv._sampling.base import StreamSampler
-from tileconv._sampling.labels import encode_labels
+from tileconv._sampling.labels import by_value, encode_labels
 
 
 class WeightedSampler(StreamSampler):
@@ -161,7 +161,7 @@ def _shares_from_power(counts: list[int], power: float) -> list[float]:
 def _shares_in_order(shares: Any, labels: list[Any]) -> list[float]:
     if not hasattr(shares, "items"):
         raise TypeError(f"shares must be {{label: share}}, but its type is {type(shares).__name__}")
-    given = dict(shares.items())
+    given = {by_value(label): share for label, share in shares.items()}
     known = set(labels)
     for label in given:
         if label not in known:
