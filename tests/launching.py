@@ -7,8 +7,10 @@ from pathlib import Path
 
 import tileconv
 
+IMPORT_PATHS = [Path(tileconv.__file__).parents[1], Path(__file__).parent]
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(Path(tileconv.__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join(map(str, IMPORT_PATHS)),
+    "HF_HUB_OFFLINE": "1",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
 PYTHON = [sys.executable]

@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tileconv import WeightedSampler
 
-pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "error:tileconv")
 
 
 def through_a_file(state):
@@ -58,7 +58,8 @@ def test_set_epoch_keeps_the_position_only_in_the_saved_epoch(make):
     resumed = loaded(make(), state)
     resumed.set_epoch(4)
     assert list(resumed) == whole[10:]
-    assert list(resumed) == whole
+    with pytest.warns(UserWarning, match="after 10 samples of epoch 4, but now draws epoch 4"):
+        assert list(resumed) == whole
     loaded(resumed, state).set_epoch(5)
     assert list(resumed) == epoch_of(make(), 5)
     assert list(loaded(resumed, state)) == whole[10:]

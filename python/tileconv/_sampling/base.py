@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from tileconv._sampling import arguments, ranks, state, summary
+from tileconv._sampling import arguments, callers, ranks, state, summary
 from tileconv._sampling.passes import Cursor, PassIterator
 
 
@@ -20,6 +20,9 @@ class StreamSampler(DistributedSampler[int]):
     shuffle = True
     drop_last = False
     _kind: str  # Names the sampler in its state, for a user's subclass too.
+    # Only warnings depend on these two. An older pickle lacks them, so they start in the class.
+    _user_sets_epochs = False
+    _loaded_at: tuple[int, int] | None = None  # A state's epoch and position, until they are past.
 
     def __init__(self, seed: int, num_replicas: int | None, rank: int | None, endless: bool):
         self.seed = arguments.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64
@@ -75,6 +78,7 @@ class StreamSampler(DistributedSampler[int]):
             self._move_to(epoch, 0)
         self._manual_epochs = True
         self._requested_epoch = epoch
+        self._user_sets_epochs = self._user_sets_epochs or not callers.is_a_loaders_own_count()
 
     def indices(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """This rank's positions `start` to `stop` of `self.epoch`, as int64. It changes nothing.
@@ -133,6 +137,7 @@ class StreamSampler(DistributedSampler[int]):
         self.seed = saved.seed
         self._manual_epochs |= saved.manual_epochs
         self._move_to(saved.epoch, saved.consumed)
+        self._loaded_at = saved.epoch, saved.consumed
 
     def _state(self, epoch: int, consumed: int) -> state.State:
         if self._fingerprint is None:
@@ -162,10 +167,24 @@ class StreamSampler(DistributedSampler[int]):
         """Called at a pass's first draw. A set_epoch since its restoration overrides that."""
         self._requested_epoch = None
         if restored is not None and restored is self._cursor:
-            return restored
-        cursor = Cursor(*self._next_start())
-        self.epoch, self._resume_at, self._cursor = cursor.epoch, 0, cursor
+            cursor = restored
+        else:
+            cursor = Cursor(*self._next_start())
+            self.epoch, self._resume_at, self._cursor = cursor.epoch, 0, cursor
+        self._check_is_past_loaded_state(cursor)
+        callers.check_pass(self, cursor)
         return cursor
+
+    def _check_is_past_loaded_state(self, cursor: Cursor) -> None:
+        if self._loaded_at is None or (cursor.epoch, cursor.consumed) == self._loaded_at:
+            return
+        (epoch, consumed), self._loaded_at = self._loaded_at, None
+        if (cursor.epoch, cursor.consumed) < (epoch, consumed):
+            callers.warn(
+                f"the sampler was resumed after {consumed} samples of epoch {epoch}, but now draws "
+                f"epoch {cursor.epoch} again. Each pass needs set_epoch with the run's own epoch: "
+                "the loaders of Accelerate and Fabric call it with a count of theirs"
+            )
 
     def _restore_pass(self, state_dict: Mapping[str, Any]) -> Cursor | None:
         """Gives the saved position to one iterator, and moves later passes on beyond it.
