@@ -6,6 +6,7 @@ add_library(tileconv SHARED
   complex.cpp
   geometry.cpp
   hand_over.cpp
+  observation.cpp
   operators.cpp
   passes.cpp
 )

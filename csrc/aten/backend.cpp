@@ -15,25 +15,10 @@ class CpuBackend final : public Backend {
   Plan plan(const Problem& problem, Pass pass, const Call& call) const override {
     return cpu::plan(problem, pass, options(call));
   }
-  void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
-               const Call& call) const override {
-    cpu::forward(problem, x, w, bias, y, options(call));
-  }
-  void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias,
-                      void* x, const Call& call) const override {
-    cpu::input_gradient(problem, y, w, bias, x, options(call));
-  }
-  void weight_gradient(const Problem& problem, const void* x, const void* y, void* w, void* bias,
-                       const Call& call) const override {
-    cpu::weight_gradient(problem, x, y, w, bias, options(call));
-  }
-  bool try_both_gradients(const Problem& problem, const void* x, const void* w, const void* y,
-                          const GradientBuffers& gradients, const Call& call) const override {
-    return cpu::try_both_gradients(problem, x, w, y, gradients, options(call));
-  }
-  void bias_gradient(const Problem& problem, const void* y, void* bias,
-                     const Call& call) const override {
-    cpu::bias_gradient(problem, y, bias, options(call));
+  void run(const Problem& problem, Pass pass, const Operands& operands,
+           const Call& call) const override {
+    cpu::run(problem, pass, operands, options(call),
+             at::in_parallel_region() ? 1 : at::get_num_threads());
   }
   void prepare_result(void* data, std::size_t bytes) const override {
     cpu::advise_huge_pages(data, bytes);
@@ -42,9 +27,9 @@ class CpuBackend final : public Backend {
  private:
   static cpu::Options options(const Call& call) {
     return {.algorithm = call.algorithm,
-            .threads = at::in_parallel_region() ? 1 : at::get_num_threads(),
             .family = call.overrides.family,
-            .isa = call.overrides.isa};
+            .isa = call.overrides.isa,
+            .vectors = call.overrides.vectors};
   }
 };
 

@@ -1,6 +1,6 @@
-// All that the operators know of a device: its four passes, its planner and its hand-over rule.
+// All that the operators know of a device: its passes, its planner and its hand-over rule.
 //
-// The passes have the contract of cpu/convolution.h. The problem is checked, the results are
+// The passes have the contract of cpu/plan/pass_plan.h. The problem is checked, the results are
 // allocated, and the tensors' device is the current one.
 #pragma once
 
@@ -12,6 +12,7 @@
 
 #include "core/plan.h"
 #include "core/problem.h"
+#include "cpu/base/vector_axis.h"
 
 namespace tileconv::aten {
 
@@ -19,6 +20,7 @@ namespace tileconv::aten {
 struct Overrides {
   std::optional<Family> family;
   std::string isa;
+  std::optional<cpu::VectorAxis> vectors;
 };
 
 // How and where one call runs.
@@ -37,20 +39,8 @@ class Backend {
   virtual std::string_view hand_over_reason(const Problem& problem) const = 0;
   virtual Plan plan(const Problem& problem, Pass pass, const Call& call) const = 0;
 
-  virtual void forward(const Problem& problem, const void* x, const void* w, const void* bias,
-                       void* y, const Call& call) const = 0;
-  virtual void input_gradient(const Problem& problem, const void* y, const void* w,
-                              const void* bias, void* x, const Call& call) const = 0;
-  virtual void weight_gradient(const Problem& problem, const void* x, const void* y, void* w,
-                               void* bias, const Call& call) const = 0;
-  // Both of the above at once, where that is faster. False if they are still to be run.
-  virtual bool try_both_gradients(const Problem& /*problem*/, const void* /*x*/, const void* /*w*/,
-                                  const void* /*y*/, const GradientBuffers& /*gradients*/,
-                                  const Call& /*call*/) const {
-    return false;
-  }
-  virtual void bias_gradient(const Problem& problem, const void* y, void* bias,
-                             const Call& call) const = 0;
+  virtual void run(const Problem& problem, Pass pass, const Operands& operands,
+                   const Call& call) const = 0;
 
   // Sees each fresh result before a pass writes it.
   virtual void prepare_result(void* /*data*/, std::size_t /*bytes*/) const {}

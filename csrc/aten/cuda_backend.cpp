@@ -27,21 +27,25 @@ class CudaBackend final : public Backend {
   Plan plan(const Problem& problem, Pass pass, const Call& call) const override {
     return cuda::plan(problem, pass, options(call));
   }
-  void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
-               const Call& call) const override {
-    cuda::forward(problem, x, w, bias, y, options(call));
-  }
-  void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias,
-                      void* x, const Call& call) const override {
-    cuda::input_gradient(problem, y, w, bias, x, options(call));
-  }
-  void weight_gradient(const Problem& problem, const void* x, const void* y, void* w, void* bias,
-                       const Call& call) const override {
-    cuda::weight_gradient(problem, x, y, w, bias, options(call));
-  }
-  void bias_gradient(const Problem& problem, const void* y, void* bias,
-                     const Call& call) const override {
-    cuda::bias_gradient(problem, y, bias, options(call));
+  void run(const Problem& problem, Pass pass, const Operands& operands,
+           const Call& call) const override {
+    const auto& [read, written] = operands;
+    switch (pass) {
+      case Pass::forward:
+        return cuda::forward(problem, read.x, read.w, read.bias, written.y, options(call));
+      case Pass::input_gradient:
+        return cuda::input_gradient(problem, read.y, read.w, read.bias, written.x, options(call));
+      case Pass::weight_gradient:
+        return cuda::weight_gradient(problem, read.x, read.y, written.w, written.bias,
+                                     options(call));
+      case Pass::both_gradients:
+        for (const Pass one : {Pass::weight_gradient, Pass::input_gradient}) {
+          run(one_gradient_of(problem, one), one, operands, call);
+        }
+        return;
+      case Pass::bias_gradient:
+        return cuda::bias_gradient(problem, read.y, written.bias, options(call));
+    }
   }
 
  private:

@@ -147,30 +147,28 @@ class Runner {
     const Roles roles(input, weight, output, transposed_);
     const auto& [x, w, y] = roles;
     const Problem problem = roles.laid_out(problem_);
-    switch (kernel_pass(pass, transposed_)) {
-      case Pass::forward:
-        return backend_->forward(problem, values(x), values(w), values(bias), result(y), call_);
-      case Pass::input_gradient:
-        return backend_->input_gradient(problem, values(y), values(w), values(bias), result(x),
-                                        call_);
-      case Pass::weight_gradient:
-        return backend_->weight_gradient(problem, values(x), values(y), result(w), result(bias),
-                                         call_);
+    pass = kernel_pass(pass, transposed_);
+    Operands operands;
+    if (pass == Pass::forward) {
+      operands = {{.x = values(x), .w = values(w), .bias = values(bias)}, {.y = result(y)}};
+    } else if (pass == Pass::input_gradient) {
+      operands = {{.w = values(w), .y = values(y), .bias = values(bias)}, {.x = result(x)}};
+    } else {
+      operands = {{.x = values(x), .y = values(y)}, {.w = result(w), .bias = result(bias)}};
     }
+    backend_->run(problem, pass, operands, call_);
   } catch (const std::bad_alloc&) {
     report_no_scratch(input, weight);
   }
 
-  bool try_all_gradients(const at::Tensor& grad_output, const at::Tensor& input,
+  // Not for a transposed convolution.
+  void run_all_gradients(const at::Tensor& grad_output, const at::Tensor& input,
                          const at::Tensor& weight, const Gradients& grads) const try {
-    if (transposed_ || problem_.in_channels != 1) return false;
-    const Problem problem = Roles(input, weight, grad_output, false).laid_out(problem_);
-    const Problem results =
-        Roles(grads[kInput], grads[kWeight], grad_output, false).laid_out(problem_);
-    const GradientBuffers buffers{result(grads[kInput]), results.x, result(grads[kWeight]),
-                                  results.w, result(grads[kBias])};
-    return backend_->try_both_gradients(problem, values(input), values(weight), values(grad_output),
-                                        buffers, call_);
+    backend_->run(
+        with_gradients(grad_output, input, weight, grads), Pass::both_gradients,
+        {{.x = values(input), .w = values(weight), .y = values(grad_output)},
+         {.x = result(grads[kInput]), .w = result(grads[kWeight]), .bias = result(grads[kBias])}},
+        call_);
   } catch (const std::bad_alloc&) {
     report_no_scratch(input, weight);
   }
@@ -182,10 +180,21 @@ class Runner {
       for (Axis& axis : problem.axes) std::swap(axis.input, axis.output);
     }
     problem.y = activation_strides(grad_output);
-    backend_->bias_gradient(problem, values(grad_output), result(sums), call_);
+    backend_->run(problem, Pass::bias_gradient,
+                  {{.y = values(grad_output)}, {.bias = result(sums)}}, call_);
   }
 
  private:
+  Problem with_gradients(const at::Tensor& grad_output, const at::Tensor& input,
+                         const at::Tensor& weight, const Gradients& grads) const {
+    Problem problem = Roles(input, weight, grad_output, false).laid_out(problem_);
+    const Problem results =
+        Roles(grads[kInput], grads[kWeight], grad_output, false).laid_out(problem_);
+    problem.x_gradient = results.x;
+    problem.w_gradient = results.w;
+    return problem;
+  }
+
   void* result(const at::Tensor& tensor) const {
     if (!tensor.defined()) return nullptr;
     backend_->prepare_result(tensor.mutable_data_ptr(), tensor.nbytes());
@@ -229,11 +238,11 @@ Gradients run_backward(const at::Tensor& grad_output, const at::Tensor& input,
   if (runner.hands_over()) return torch_backward(grad_output, input, weight, geometry, mask);
 
   Gradients grads = empty_gradients(input, weight, geometry, mask);
-  if (mask[kInput] && mask[kWeight] &&
-      runner.try_all_gradients(grad_output, input, weight, grads)) {
+  if (mask[kInput] && mask[kWeight] && !geometry.transposed) {
+    runner.run_all_gradients(grad_output, input, weight, grads);
     return grads;
   }
-  // The weight's sweep sums y on the way, but a transposed convolution's y is its input.
+  // The weight gradient sums y on the way, but a transposed convolution's y is its input.
   const bool bias_with_weight = mask[kWeight] && !geometry.transposed;
   if (mask[kWeight]) {
     runner.run(Pass::weight_gradient, input, grads[kWeight], grad_output,

@@ -1,6 +1,7 @@
 Python_add_library(_C MODULE WITH_SOABI
   convolution.cpp
   module.cpp
+  observation.cpp
   samplers.cpp
 )
 # pybind11's headers are the ones that torch ships. Tensors and exceptions cross between this

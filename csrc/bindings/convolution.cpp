@@ -102,6 +102,14 @@ Family parse_family(const std::string& text) {
   throw py::value_error("there is no family '" + text + "'");
 }
 
+std::optional<cpu::VectorAxis> parse_vectors(const std::optional<std::string>& text) {
+  if (!text) return std::nullopt;
+  if (text == "channels") return cpu::VectorAxis::channels;
+  if (text == "positions") return cpu::VectorAxis::positions;
+  if (text == "groups") return cpu::VectorAxis::groups;
+  throw py::value_error("vectors can't run across '" + *text + "'");
+}
+
 Pass parse_pass(const std::string& text) {
   if (text == "forward") return Pass::forward;
   if (text == "input_gradient") return Pass::input_gradient;
@@ -162,20 +170,22 @@ void def_pass(py::module_& module, const char* name, std::array<const char*, 3> 
   const auto function = [run](A a, B b, C c, const List& stride, const List& padding,
                               const List& dilation, bool transposed, const List& output_padding,
                               Index groups, const std::string& algorithm, const Choice& family,
-                              const Choice& isa) {
+                              const Choice& isa, const Choice& vectors) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto symbolic = c10::fromIntArrayRefSlow;
     return run(a, b, c,
                {symbolic(stride), symbolic(padding), symbolic(dilation), transposed,
                 symbolic(output_padding), groups, algorithm},
-               {family ? std::optional(parse_family(*family)) : std::nullopt, isa.value_or("")});
+               {family ? std::optional(parse_family(*family)) : std::nullopt, isa.value_or(""),
+                parse_vectors(vectors)});
   };
   module.def(name, torch::wrap_pybind_function_no_gil(function), py::arg(leading[0]),
              py::arg(leading[1]), py::arg(leading[2]), py::arg("stride") = List{1},
              py::arg("padding") = List{0}, py::arg("dilation") = List{1},
              py::arg("transposed") = false, py::arg("output_padding") = List{0},
              py::arg("groups") = 1, py::arg("algorithm") = "auto", py::kw_only(),
-             py::arg("family") = py::none(), py::arg("isa") = py::none(), doc);
+             py::arg("family") = py::none(), py::arg("isa") = py::none(),
+             py::arg("vectors") = py::none(), doc);
 }
 
 }  // namespace
@@ -188,7 +198,12 @@ void bind_convolution(py::module_& module) {
       .def_readonly("multiplications", &Plan::multiplications)
       .def_readonly("tasks", &Plan::tasks)
       .def_readonly("thread_bytes", &Plan::thread_bytes)
-      .def_readonly("shared_bytes", &Plan::shared_bytes);
+      .def_readonly("shared_bytes", &Plan::shared_bytes)
+      .def_readonly("cost", &Plan::cost);
+  py::class_<CostTerm>(module, "CostTerm", py::module_local())
+      .def_readonly("work", &CostTerm::work)
+      .def_readonly("rate", &CostTerm::rate)
+      .def_readonly("amount", &CostTerm::amount);
 
   def_pass(module, "forward", {"input", "weight", "bias"}, forward, "The output.");
   def_pass(module, "input_gradient", {"grad_output", "input", "weight"}, input_gradient,

@@ -2,10 +2,12 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/convolution.h"
+#include "bindings/observation.h"
 #include "bindings/samplers.h"
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "The native part of tileconv. Private.";
   tileconv::bind_convolution(module);
+  tileconv::bind_observation(module);
   tileconv::bind_samplers(module);
 }

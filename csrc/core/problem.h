@@ -5,7 +5,7 @@
 //   sum of  y[n, g, k, o] * w[g, k, c, t] * x[n, g, c, o * stride + t * dilation - pad]
 //
 // over batch n, group g, output channel k, input channel c, output position o and tap t, where x is
-// zero outside its bounds. The three passes are its derivatives by y, x and w. A transposed
+// zero outside its bounds. The passes are its derivatives by y, x and w. A transposed
 // convolution is the same Problem with its input as y and its output as x.
 #pragma once
 
@@ -23,8 +23,14 @@ constexpr Index element_bytes(DType dtype) {
   return dtype == DType::float32 ? 4 : 2;
 }
 
-// Each pass is named after the tensor that it writes: y, x and w.
-enum class Pass : std::uint8_t { forward, input_gradient, weight_gradient };
+// Each pass is named after what it writes. The first three write y, x and w.
+enum class Pass : std::uint8_t {
+  forward,
+  input_gradient,
+  weight_gradient,  // And the bias's, if that is wanted.
+  both_gradients,   // All that those two write.
+  bias_gradient,    // The sum of y for each channel. It reads nothing of x or w.
+};
 
 // What the user allows: "auto", "tiled" (never hand over to torch), "direct" (nor use Winograd).
 enum class Algorithm : std::uint8_t { automatic, tiled, direct };
@@ -46,6 +52,7 @@ struct Axis {
   Index stride = 1;
   Index dilation = 1;
   Index pad = 0;  // Zeros before the input; negative crops it. `output` implies those after it.
+  bool operator==(const Axis&) const = default;
 };
 
 // Strides count elements. They may be zero or negative in a tensor that is read.
@@ -53,6 +60,7 @@ struct ActivationStrides {
   Index batch = 0;
   Index channel = 0;  // Channel c of group g is channel g * (channels in a group) + c.
   Extents space{};
+  bool operator==(const ActivationStrides&) const = default;
 };
 
 struct WeightStrides {
@@ -60,15 +68,7 @@ struct WeightStrides {
   Index out = 0;
   Index in = 0;
   Extents tap{};
-};
-
-// The results of a backward pass, whose strides may differ from those of x and w.
-struct GradientBuffers {
-  void* x = nullptr;
-  ActivationStrides x_strides;
-  void* w = nullptr;
-  WeightStrides w_strides;
-  void* bias = nullptr;  // May stay null.
+  bool operator==(const WeightStrides&) const = default;
 };
 
 struct Problem {
@@ -82,11 +82,36 @@ struct Problem {
   ActivationStrides x;
   WeightStrides w;
   ActivationStrides y;
+  // Pass::both_gradients reads x and w, and writes their gradients with these. Zero otherwise.
+  ActivationStrides x_gradient;
+  WeightStrides w_gradient;
 
+  bool operator==(const Problem&) const = default;
   constexpr Extents extents(Index Axis::* field) const {
     return {axes[0].*field, axes[1].*field, axes[2].*field};
   }
   constexpr Index taps() const { return volume(extents(&Axis::kernel)); }
+};
+
+// One of both gradients, as a pass of its own.
+constexpr Problem one_gradient_of(Problem both, Pass pass) {
+  if (pass == Pass::input_gradient) both.x = both.x_gradient;
+  if (pass == Pass::weight_gradient) both.w = both.w_gradient;
+  both.x_gradient = {};
+  both.w_gradient = {};
+  return both;
+}
+
+template <class Pointer>
+struct Tensors {
+  Pointer x = nullptr, w = nullptr, y = nullptr, bias = nullptr;
+};
+
+// The data of a pass. What the pass has no use for is null, and so may a bias be. A bias is
+// contiguous. An input gradient reads one over x's channels: that of a transposed convolution.
+struct Operands {
+  Tensors<const void*> read;
+  Tensors<void*> written;
 };
 
 }  // namespace tileconv

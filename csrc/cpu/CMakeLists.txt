@@ -1,17 +1,17 @@
 option(TILECONV_PORTABLE512 "For tests: 64-byte vectors that run on any host" OFF)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(tileconv_cpu STATIC
-  convolution.cpp correlation.cpp cost.cpp depthwise_backward.cpp direct_correlate.cpp
-  direct_reduce.cpp direct_tiles.cpp folding.cpp grid.cpp halo.cpp isa.cpp lookahead.cpp
-  parallel.cpp pieces.cpp planner.cpp reduce.cpp scratch.cpp split.cpp strided_copy.cpp
-  tile.cpp winograd_correlate.cpp winograd_points.cpp winograd_reduce.cpp winograd_tiles.cpp
-  zones.cpp)
-target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX)
+# Each folder includes only those before it. The families, direct and winograd, are siblings.
+add_library(tileconv_cpu STATIC convolution.cpp)
+foreach(folder base runtime kernels tile driver direct winograd plan)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  target_sources(tileconv_cpu PRIVATE ${sources})
+endforeach()
+target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Compiles the leaf kernels into the namespace `name`. Further arguments are compiler flags.
 function(add_instruction_set name vector_bytes vector_registers)
-  add_library(tileconv_${name} OBJECT simd/kernels.cpp)
+  add_library(tileconv_${name} OBJECT kernels/simd/kernels.cpp)
   target_link_libraries(tileconv_${name} PRIVATE tileconv_core)
   string(TOUPPER ${name} upper_name)
   target_compile_definitions(tileconv_${name} PRIVATE

@@ -1,6 +1,6 @@
 // The passes on a CUDA device. This header needs neither the CUDA toolkit nor torch.
 //
-// The contract is that of cpu/convolution.h, with device pointers. A pass only queues kernels on
+// The contract is that of cpu/plan/pass_plan.h, with device pointers. A pass only queues kernels on
 // the stream: it never synchronises, so a CUDA graph can capture it. The stream's device must be
 // current. A launch that fails throws std::runtime_error.
 #pragma once

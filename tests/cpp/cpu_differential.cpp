@@ -2,8 +2,9 @@
 //
 //   cpu_differential CASES [FIRST_SEED]
 //
-// Each case draws a pass, an instruction set, a family and its lanes. It also checks that nothing
-// outside the result is touched, and that another number of threads gives the same bits.
+// Each case draws a pass, an instruction set, a family and its vector axis. It also checks that
+// nothing outside the result is touched, and that other numbers of threads, and weights that were
+// packed beforehand, give the same bits. A long run must reach every method and variant.
 #include <csignal>
 #include <cstdio>
 #include <map>
@@ -12,64 +13,83 @@
 #include <string>
 
 #include "cpu/convolution.h"
+#include "cpu/plan/pass_plan.h"
+#include "cpu/runtime/trace.h"
 #include "pass_case.h"
 
 namespace tileconv::test {
 namespace {
 
-void check_case(Random& random, const Problem& p, Pass pass, cpu::Options options, bool winograd) {
+// Fewer cases might miss a method or a variant by chance.
+constexpr Index kCasesToReachAll = 5000;
+// What the drivers and kernels note, beside the name of their method.
+constexpr const char* kVariants[] = {
+    "carried sums",        "input in place",           "output in place", "padding regions",
+    "run again",           "several chunks",           "shared weights",  "sliding window",
+    "subproblems in turn", "subproblems side by side", "tap by tap",      "weight stationary",
+    "weights in place",
+};
+
+int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
+
+void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options& options,
+                bool winograd) {
   PassCase c(random, p, pass, random_values(random));
   void* bias = c.has_bias ? c.bias.data() : nullptr;
-  const auto run = [&](int threads) {
-    options.threads = threads;
+  Operands operands{{.x = c.x.data(), .y = c.y.data()}, {.w = c.w.data(), .bias = bias}};
+  if (pass == Pass::forward) {
+    operands = {{.x = c.x.data(), .w = c.w.data(), .bias = bias}, {.y = c.y.data()}};
+  } else if (pass == Pass::input_gradient) {
+    operands = {{.w = c.w.data(), .y = c.y.data(), .bias = bias}, {.x = c.x.data()}};
+  }
+  const cpu::PassPlan plan(p, pass, options);
+  const auto run = [&](int threads, const cpu::PackedWeights* packed) {
     c.result().clear();
-    if (pass == Pass::forward) {
-      cpu::forward(p, c.x.data(), c.w.data(), bias, c.y.data(), options);
-    } else if (pass == Pass::input_gradient) {
-      cpu::input_gradient(p, c.y.data(), c.w.data(), bias, c.x.data(), options);
-    } else {
-      c.bias.clear();
-      cpu::weight_gradient(p, c.x.data(), c.y.data(), c.w.data(), bias, options);
-      if (!c.has_bias) cpu::bias_gradient(p, c.y.data(), c.bias.data(), options);
+    if (c.reduces()) c.bias.clear();
+    plan.run(operands, threads, packed);
+    if (c.reduces() && !c.has_bias) {
+      cpu::run(p, Pass::bias_gradient, {{.y = c.y.data()}, {.bias = c.bias.data()}}, options,
+               threads);
     }
     return std::pair(c.result().snapshot(), c.bias.snapshot());
   };
+  const bool packs = !c.reduces() && random.one_in(3);
+  const cpu::PackedWeights packed = packs ? plan.pack(c.w.data(), 2) : cpu::PackedWeights();
   // Which NaN comes out depends on the order of operands, and that on the register tile.
-  if (run(1) != run(random.pick({2, 3, 3, 16})) && c.values != Values::non_finite) {
-    throw std::runtime_error("the bits depend on the threads");
+  if (run(1, nullptr) != run(random_threads(random), packs ? &packed : nullptr) &&
+      c.values != Values::non_finite) {
+    throw std::runtime_error("the bits depend on the threads or the packing");
   }
   c.check(winograd);
 }
 
-// For a depthwise layer. False if the sweep declined.
-bool check_both_gradients(Random& random, const Problem& p, cpu::Options options) {
+// The gradients are laid out unlike their tensors.
+void check_both_gradients(Random& random, const Problem& p, cpu::Options options) {
   PassCase c(random, p, Pass::weight_gradient, random_values(random));
-  Problem results = p;
-  lay_out_randomly(random, results, Pass::input_gradient);
-  Operand w(p.dtype, shape_of_w(results), true);
-  Operand x_gradient(p.dtype, shape_of_x(results), true);
+  Problem others = p;
+  lay_out_randomly(random, others, Pass::input_gradient);
+  others.y = p.y;
+  Operand w(p.dtype, shape_of_w(others), true);
+  Operand x_gradient(p.dtype, shape_of_x(others), true);
   w.fill(random, c.values, false);
-  Problem reference = results;
-  reference.y = p.y;
-  for_each_term(reference, [&](Index i, Index j, Index k) { x_gradient.add(i, c.y[k] * w[j]); });
-  Problem operands = p;
-  operands.w = results.w;
-  const GradientBuffers buffers{x_gradient.data(), results.x, c.w.data(), p.w, c.bias.data()};
+  for_each_term(others, [&](Index i, Index j, Index k) { x_gradient.add(i, c.y[k] * w[j]); });
+  Problem both = p;
+  both.w = others.w;
+  both.x_gradient = others.x;
+  both.w_gradient = p.w;
+  options.algorithm = Algorithm::direct;
+  const Operands operands{{.x = c.x.data(), .w = w.data(), .y = c.y.data()},
+                          {.x = x_gradient.data(), .w = c.w.data(), .bias = c.bias.data()}};
   const auto run = [&](int threads) {
-    options.threads = threads;
-    const bool done =
-        cpu::try_both_gradients(operands, c.x.data(), w.data(), c.y.data(), buffers, options);
-    return done
-               ? std::optional(std::tuple(x_gradient.snapshot(), c.w.snapshot(), c.bias.snapshot()))
-               : std::nullopt;
+    for (Operand* result : {&x_gradient, &c.w, &c.bias}) result->clear();
+    cpu::run(both, Pass::both_gradients, operands, options, threads);
+    return std::tuple(x_gradient.snapshot(), c.w.snapshot(), c.bias.snapshot());
   };
-  const auto alone = run(1);
-  if (alone != run(random.pick({2, 3, 16})))
-    throw std::runtime_error("the sweep depends on the threads");
-  if (!alone) return false;
+  if (run(1) != run(random_threads(random)) && c.values != Values::non_finite) {
+    throw std::runtime_error("both gradients depend on the threads");
+  }
   c.check();
   x_gradient.check(c.values, c.bound, false);
-  return true;
 }
 
 Problem depthwise_with_unit_strides(Random& random, Problem problem) {
@@ -94,10 +114,30 @@ void report_crash(int /*signal*/) {
   std::abort();
 }
 
+// Prints how often each method and variant ran, and returns how many never did.
+Index count_unreached(const std::map<std::string, std::map<std::string, Index>>& notes_by_isa) {
+  Index unreached = 0;
+  const auto report = [&](const char* what, bool on_every_isa) {
+    std::printf("%-32s", what);
+    Index isas = 0;
+    for (const auto& [isa, notes] : notes_by_isa) {
+      const Index cases = notes.contains(what) ? notes.at(what) : 0;
+      std::printf(" %s %-6lld", isa.c_str(), static_cast<long long>(cases));
+      isas += cases > 0 ? 1 : 0;
+    }
+    const bool reached = on_every_isa ? isas == std::ssize(notes_by_isa) : isas > 0;
+    std::puts(reached ? "" : " NOT REACHED");
+    unreached += reached ? 0 : 1;
+  };
+  for (const cpu::Method& method : cpu::methods()) report(method.name, true);
+  for (const char* variant : kVariants) report(variant, false);
+  return unreached;
+}
+
 int run_cases(Index count, Index first_seed) {
   std::signal(SIGSEGV, report_crash);
   const std::vector<std::string> isas = cpu::available_isas();
-  std::map<std::string, Index> seen;
+  std::map<std::string, std::map<std::string, Index>> notes_by_isa;
   Index failures = 0;
   for (Index seed = first_seed; seed < first_seed + count; ++seed) {
     Random random(seed);
@@ -106,9 +146,9 @@ int run_cases(Index count, Index first_seed) {
     if (!random.one_in(4)) {
       options.family =
           random.pick({Family::direct, Family::direct, Family::depthwise, Family::winograd});
-      options.lanes = cpu::kAllLanes[random.between(0, 2)];
+      options.vectors = cpu::kVectorAxes[random.between(0, 2)];
     }
-    // A few cases are large enough for several tiles, chunks and slices at once.
+    // A few cases are large enough for several boxes, blocks and chunks at once.
     const double most_work = random.one_in(25) ? 6e7 : 2e6;
     Problem problem;
     Plan plan;
@@ -120,25 +160,25 @@ int run_cases(Index count, Index first_seed) {
                    std::to_string(static_cast<int>(pass)) + ", " + options.isa + "\n" +
                    describe(problem) + "\n" + std::string(name(plan.family)) + ": " + plan.tiles +
                    "; " + plan.reason + "\n";
+    const cpu::Trace trace;
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
-      if (plan.family == Family::depthwise && pass == Pass::weight_gradient) {
-        problem = depthwise_with_unit_strides(random, problem);
+      if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
+        if (plan.family == Family::depthwise)
+          problem = depthwise_with_unit_strides(random, problem);
         current_case += "then both gradients of " + describe(problem) + "\n";
-        if (work_of(problem) <= most_work && check_both_gradients(random, problem, options))
-          ++seen["one sweep"];
+        if (work_of(problem) <= most_work) check_both_gradients(random, problem, options);
       }
     } catch (const std::runtime_error& error) {
       ++failures;
       std::printf("%s: %s", error.what(), current_case.c_str());
     }
-    ++seen[options.isa + " " + std::string(name(plan.family))];
+    for (const auto& [what, times] : trace.seen.notes) ++notes_by_isa[options.isa][what];
   }
-  for (const auto& [kind, cases] : seen)
-    std::printf("%s: %lld\n", kind.c_str(), static_cast<long long>(cases));
+  const bool reached_all = count < kCasesToReachAll || count_unreached(notes_by_isa) == 0;
   std::printf("%lld of %lld cases failed\n", static_cast<long long>(failures),
               static_cast<long long>(count));
-  return failures == 0 ? 0 : 1;
+  return failures == 0 && reached_all ? 0 : 1;
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ void run_pass(const Trial& trial, void* x, void* w, void* y, void* bias) {
       return cuda::forward(trial.problem, x, w, bias, y, options);
     case Pass::input_gradient:
       return cuda::input_gradient(trial.problem, y, w, bias, x, options);
-    case Pass::weight_gradient:
+    default:
       return cuda::weight_gradient(trial.problem, x, y, w, bias, options);
   }
 }

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace tileconv {
+
+// Adds what tests and benchmarks see of the CPU passes to the module.
+// module.
+void bind_observation(pybind11::module_& module);
+
+}  // namespace tileconv

@@ -1,0 +1,209 @@
+#include "cpu/driver/ordered_sums.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "cpu/runtime/trace.h"
+
+namespace tileconv::cpu {
+namespace {
+
+// The sums of one task.
+constexpr Index kShareBytes = 5 << 19;
+// Up to here, partial sums cost less than the restaging that finer shares would need.
+constexpr Index kCheapPartialBytes = 5 << 18;
+// Their limit: these bytes, or so many times the weights.
+constexpr Index kMostPartialBytes = 6 << 20;
+constexpr Index kMostPartialWeights = 4;
+// In positions. A shorter chunk isn't worth its partial sums.
+constexpr Index kShortestChunk = 512;
+// Rounding errors grow with the length of a chunk, so this is aimed at as far as those bytes allow.
+constexpr Index kAccurateChunk = 1 << 18;
+constexpr int kSumsBuffer = std::tuple_size_v<BufferSizes> - 1;
+
+// Chunks come in powers of two, which divide evenly among most numbers of threads.
+Index power_below(Index n) {
+  return static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(std::max<Index>(1, n))));
+}
+Index power_above(Index n) { return power_below(2 * n - 1); }
+
+}  // namespace
+
+void split_weights(const Job& job, Index output_unit, Index most_outputs, Index input_unit,
+                   Index most_inputs, Reduction& reduction) {
+  const Correlation& correlation = job.correlation;
+  const Blocking blocks = job.blocking();
+  const Index pair_bytes = round_up(reduction.groups.largest(), blocks.group_unit()) *
+                           tileconv::volume(reduction.taps) * job.element_bytes();
+  reduction.outputs = Split(correlation.output.channels, output_unit,
+                            std::min(most_outputs, kShareBytes / (pair_bytes * input_unit)));
+  const Index outputs = round_up(reduction.outputs.largest(), blocks.channel_unit());
+  reduction.inputs = Split(correlation.input.channels, input_unit,
+                           std::min(most_inputs, kShareBytes / (pair_bytes * outputs)));
+}
+
+Index wanted_chunks(const Job& job, const Reduction& reduction) {
+  // The finest shares stage the most, so only half of them are counted on.
+  const Index shares = reduction.groups.finest_pieces() * reduction.outputs.finest_pieces() *
+                       ceil_div(reduction.inputs.finest_pieces(), 2);
+  return std::min(power_above(ceil_div(wanted_tasks(job.cycles), shares)),
+                  power_below(volume(job.correlation.extents()) / kShortestChunk));
+}
+
+OrderedSums::OrderedSums(const Job& job, const Reduction& reduction)
+    : job_(job), reduction_(reduction) {
+  const Problem& problem = job.problem;
+  lay_out_sums(problem.groups, problem.out_channels, problem.in_channels);
+  const Index positions = volume(job.correlation.extents());
+  const Index bytes = elements_ * job.element_bytes();
+  const Index weight_bytes = job.correlation.weights.elements() * job.element_bytes();
+  const Index for_groups_alone =
+      ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces());
+  const Index cheap =
+      std::min(power_below(kCheapPartialBytes / bytes), power_above(for_groups_alone));
+  const Index accurate = power_below(positions / kAccurateChunk);
+  const Index most =
+      std::min({reduction.boxes, positions / kShortestChunk,
+                std::max(kMostPartialBytes, kMostPartialWeights * weight_bytes) / bytes});
+  chunks_ = std::min(std::max({cheap, accurate, wanted_chunks(job, reduction)}), power_below(most));
+  if (chunks_ > 1) return;
+  lay_out_sums(reduction.groups.largest(), reduction.outputs.largest(), reduction.inputs.largest());
+  reduction_.buffers[kSumsBuffer] = elements_;
+}
+
+void OrderedSums::lay_out_sums(Index groups, Index outputs, Index inputs) {
+  const DType dtype = job_.kernels.dtype;
+  weights_ = {job_.blocking(), groups, outputs, with_batch(inputs, reduction_.taps), dtype};
+  bias_ = {job_.blocking(), groups, outputs, {1, 1, 1, 1}, dtype};
+  elements_ = staggered(weights_.elements + bias_.elements, dtype);
+}
+
+Plan OrderedSums::describe(const std::string& boxes) const {
+  const Reduction& r = reduction_;
+  return {.tiles = boxes + ", " + std::to_string(r.inputs.largest()) + " channels in, " +
+                   std::to_string(r.outputs.largest()) + " out, summed in " +
+                   (chunks_ == 1 ? "one chunk" : std::to_string(chunks_) + " chunks"),
+          .tasks = chunks_ * r.groups.finest_pieces() * r.outputs.finest_pieces() *
+                   r.inputs.finest_pieces(),
+          .thread_bytes = thread_bytes(),
+          .shared_bytes = scratch_bytes(shared_sizes(), job_.kernels.dtype)};
+}
+
+struct OrderedSums::Run {
+  const View &weights, &bias;
+  const MakeReducer& make;
+  Reduction reduction;  // With its shares cut for the threads.
+  Address partial_sums;
+  std::atomic<bool> finite{true};
+};
+
+void OrderedSums::locate(Address chunk, WeightShare& share) const {
+  const Index group = share.groups.begin;
+  share.weights = Tile{weights_, chunk}.from(group, share.outputs.begin, {share.inputs.begin});
+  share.bias = Tile{bias_, chunk + weights_.elements}.from(group, share.outputs.begin);
+}
+
+void OrderedSums::store(const Run& run, const WeightShare& share) const {
+  store_tile(job_.kernels, run.weights,
+             weight_region(run.weights, share.groups, share.outputs, share.inputs), share.weights);
+  if (!run.bias.data || share.inputs.begin > 0) return;
+  store_tile(job_.kernels, run.bias, box_region(share.groups, share.outputs), share.bias);
+}
+
+class OrderedSums::Worker {
+ public:
+  Worker(const OrderedSums& sums, Run& run)
+      : sums_(sums),
+        run_(run),
+        scratch_(Scratch::Kind::thread, run.reduction.buffers, sums.job_.kernels.dtype),
+        reducer_(run.make(scratch_)) {}
+
+  void run(Index task) {
+    const Reduction& reduction = run_.reduction;
+    WeightShare share;
+    share.inputs = reduction.inputs[take_digit(task, reduction.inputs.pieces())];
+    share.outputs = reduction.outputs[take_digit(task, reduction.outputs.pieces())];
+    share.groups = reduction.groups[take_digit(task, reduction.groups.pieces())];
+    const Index chunk = task;
+    if (sums_.chunks_ > 1) {
+      sums_.locate(run_.partial_sums + chunk * sums_.elements_, share);
+    } else {
+      share.weights = {sums_.weights_, scratch_[kSumsBuffer]};
+      share.bias = {sums_.bias_, scratch_[kSumsBuffer] + sums_.weights_.elements};
+    }
+    if (run_.bias.data && share.inputs.begin == 0) {
+      zero_planes(share.bias, share.groups.size, share.outputs.size, 1);
+    } else {
+      share.bias.data = {};
+    }
+    const Range boxes = even_piece(reduction.boxes, sums_.chunks_, chunk);
+    for (Index box = boxes.begin; box < boxes.end() && run_.finite; ++box) {
+      const Start start = box == boxes.begin ? Start::zero : Start::previous;
+      if (!reducer_->add(box, share, start)) run_.finite = false;
+    }
+    if (sums_.chunks_ == 1 && run_.finite) sums_.store(run_, share);
+  }
+
+ private:
+  const OrderedSums& sums_;
+  Run& run_;
+  const Scratch scratch_;
+  const std::unique_ptr<BoxReducer> reducer_;
+};
+
+// Adds all chunks to the first, and stores that.
+void OrderedSums::merge_chunks(const Run& run, Team team) const {
+  note("several chunks");
+  const Index lanes = job_.kernels.lanes;
+  constexpr Index kVectorsInTask = 256;  // Their sums stay in L1.
+  Split vectors(elements_ / lanes, 1, kVectorsInTask);
+  const Team adding = team.for_work(real(chunks_ * elements_) / 4);
+  share_out(adding.working, 1, {&vectors});
+  for_each_task(vectors.pieces(), adding, [&](Index task) {
+    const Address first = run.partial_sums + vectors[task].begin * lanes;
+    // A few chunks at a time, because prefetchers follow only so many streams.
+    constexpr Index kChunksAtOnce = 8;
+    for_each_block({1, chunks_ - 1}, kChunksAtOnce, [&](Range chunks) {
+      job_.kernels.add_rows((first + chunks.begin * elements_).data, chunks.size, elements_,
+                            first.data, vectors[task].size);
+    });
+  });
+  Split groups(run.weights.groups, job_.blocking().group_unit());
+  Split outputs(run.weights.channels, job_.blocking().channel_unit());
+  Split inputs(run.weights.size[0], lanes);
+  const Team storing = team.for_work(real(elements_) / 2);
+  share_out(storing.working, 1, {&groups, &outputs, &inputs});
+  for_each_task(groups.pieces() * outputs.pieces() * inputs.pieces(), storing, [&](Index task) {
+    WeightShare share{.inputs = inputs[take_digit(task, inputs.pieces())]};
+    share.outputs = outputs[take_digit(task, outputs.pieces())];
+    share.groups = groups[task];
+    locate(run.partial_sums, share);
+    store(run, share);
+  });
+}
+
+bool OrderedSums::run(const View& weights, const View& bias, Team team,
+                      const MakeReducer& make) const {
+  const Scratch shared(Scratch::Kind::shared, shared_sizes(), job_.kernels.dtype);
+  Run run{weights, bias, make, reduction_, shared[0]};
+  Reduction& r = run.reduction;
+  share_out(team.working, chunks_, {&r.groups, &r.outputs, &r.inputs});
+  const Index shares = r.groups.pieces() * r.outputs.pieces() * r.inputs.pieces();
+  run_tasks<Worker>(chunks_ * shares, team, *this, run);
+  if (run.finite && chunks_ > 1) merge_chunks(run, team);
+  return run.finite;
+}
+
+void add_to_bias(const Kernels& kernels, const Tile& tile, const Coordinates& size, Index groups,
+                 Index channels, const Tile& bias) {
+  const Blocking& blocks = tile.layout.blocking;
+  for (Index group = 0; group < groups; group += blocks.group_unit()) {
+    for (Index channel = 0; channel < channels; channel += blocks.channel_unit()) {
+      kernels.add_box(tile.at(group, channel).data, size.data(), tile.layout.stride.data(),
+                      bias.at(group, channel).data);
+    }
+  }
+}
+
+}  // namespace tileconv::cpu

@@ -1,0 +1,81 @@
+// What the weight gradient's families share: who sums which weights over which boxes.
+//
+// A task sums its share of the weights over one chunk of the boxes, in order. The chunks depend on
+// the shape alone and are added in a fixed order, and cutting the shares finer changes no sum. So
+// the bits are the same on any number of threads.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "cpu/driver/driver.h"
+
+namespace tileconv::cpu {
+
+struct WeightShare {
+  Range groups, outputs, inputs;
+  Tile weights;  // Begins at the share.
+  Tile bias;     // Null, unless this share also sums the bias gradient.
+};
+
+// One thread's state.
+class BoxReducer {
+ public:
+  virtual ~BoxReducer() = default;
+  // Adds a box's terms to the weights, which hold nothing yet at Start::zero, and to the bias.
+  // Returns what Driver::run does.
+  virtual bool add(Index box, const WeightShare& share, Start start) = 0;
+};
+
+// What a driver asks for. Its channels are those of the forward pass, whatever the job's pass.
+struct Reduction {
+  Index boxes = 1;
+  Extents taps{};  // In a tile of weights: at least the kernel's.
+  Split groups, outputs, inputs;
+  BufferSizes buffers{};  // A reducer's. The last one is left for the sums.
+};
+
+// Shares of at most this many channels, and fewer where their sums wouldn't fit a thread's scratch.
+void split_weights(const Job& job, Index output_unit, Index most_outputs, Index input_unit,
+                   Index most_inputs, Reduction& reduction);
+
+// What it takes, beside those shares, to offer the tasks that are wanted.
+Index wanted_chunks(const Job& job, const Reduction& reduction);
+
+class OrderedSums {
+ public:
+  OrderedSums(const Job& job, const Reduction& reduction);
+
+  Index thread_bytes() const { return scratch_bytes(reduction_.buffers, job_.kernels.dtype); }
+  Plan describe(const std::string& boxes) const;
+
+  using MakeReducer = std::function<std::unique_ptr<BoxReducer>(const Scratch&)>;
+  // Writes the gradients of the weights and, unless it is null, the bias.
+  bool run(const View& weights, const View& bias, Team team, const MakeReducer& make) const;
+
+ private:
+  struct Run;
+  class Worker;
+
+  void lay_out_sums(Index groups, Index outputs, Index inputs);
+  // Points a share at its part of a chunk's sums.
+  void locate(Address chunk, WeightShare& share) const;
+  void store(const Run& run, const WeightShare& share) const;
+  void merge_chunks(const Run& run, Team team) const;
+  BufferSizes shared_sizes() const { return {chunks_ > 1 ? chunks_ * elements_ : 0}; }
+
+  const Job& job_;
+  Reduction reduction_;
+  // The sums are a tile of weights, followed by one of biases. Each chunk has all of them. With one
+  // chunk, a thread has those of its share.
+  TileLayout weights_, bias_;
+  Index elements_ = 0;
+  Index chunks_ = 1;
+};
+
+// Adds up the vectors at these positions of `tile`, for each block of its groups and channels.
+void add_to_bias(const Kernels& kernels, const Tile& tile, const Coordinates& size, Index groups,
+                 Index channels, const Tile& bias);
+
+}  // namespace tileconv::cpu

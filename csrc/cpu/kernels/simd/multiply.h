@@ -1,0 +1,210 @@
+// The micro-kernel, and the loops that cut a Product into register tiles. kernels.h has the
+// contract.
+#pragma once
+
+#include <utility>
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/simd/convert.h"
+
+namespace tileconv::cpu::TILECONV_TARGET {
+
+// Each row and column of a register tile keeps a pointer, and x86 has ten registers to spare.
+#if defined(__aarch64__)
+inline constexpr int kPointerRegisters = 11;
+#else
+inline constexpr int kPointerRegisters = 10;
+#endif
+inline constexpr int kMaxTileSide = kPointerRegisters - 1;
+
+// Beside the sums, the shorter side stays in registers and the longer one passes through one.
+constexpr bool tile_fits(Index rows, Index columns) {
+  return rows + columns <= kPointerRegisters &&
+         rows * columns + smaller(rows, columns) + 1 <= kVectorRegisters;
+}
+
+constexpr Index longest_side_beside(Index side) {
+  Index other = kMaxTileSide;
+  while (other > 0 && !tile_fits(side, other)) --other;
+  return other;
+}
+
+// 6 x 2 vectors on AVX2, 6 x 4 on AVX-512 and 8 x 3 on NEON.
+inline constexpr Index kTileColumns = kVectorRegisters == 16 ? 2 : (kVectorBytes == 16 ? 3 : 4);
+inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
+
+// Up to this size, all of b stays about in L1 while the rows pass by, and c is written in order.
+inline constexpr Index kResidentBytes = 512 * kVectorBytes;
+
+// A burst of requests would stall the FMAs behind it, so they are made a few at a time.
+inline constexpr Index kStepsBetweenPrefetches = 16;
+
+TILECONV_INLINE bool has_work(const Prefetch* prefetch) {
+  return prefetch != nullptr && prefetch->next != prefetch->end;
+}
+
+// Requests the lines that are due in the next `fmas`.
+TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
+  if (!has_work(prefetch)) return;
+  ByteRuns* runs = prefetch->next;
+  std::uintptr_t line = runs->next;
+  for (Index due = prefetch->rate * fmas / kPrefetchPeriod + 1; due > 0; --due) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    line += kCacheLine;
+    if (line < runs->end) continue;
+    if (--runs->count > 0) {
+      runs->end += runs->stride;
+      line = (runs->end - runs->bytes) / kCacheLine * kCacheLine;
+      continue;
+    }
+    prefetch->next = ++runs;
+    if (runs == prefetch->end) return;
+    line = runs->next;
+  }
+  runs->next = line;
+}
+
+template <class T, bool kLanesInA, int kRows, int kColumns>
+void multiply_tile(const Product& product, Index first_row, Index first_column) {
+  using V = Vector<T>;
+  const Line* rows = product.rows + first_row;
+  const Line* columns = product.columns + first_column;
+  const T* a[kRows];
+  const T* b[kColumns];
+  V sums[kRows][kColumns];
+  TILECONV_UNROLL
+  for (int j = 0; j < kColumns; ++j)
+    b[j] = pinned(static_cast<const T*>(product.b) + columns[j].in);
+  TILECONV_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
+    TILECONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) sums[r][j] = V{};
+  }
+
+  const auto load_a = [](const T* from) { return kLanesInA ? load(from) : splat(*from); };
+  const auto take_step = [&](const Step at) __attribute__((always_inline)) {
+    if constexpr (kColumns <= kRows) {
+      V held[kColumns];
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) held[j] = loaded_once<kRows>(load(b[j] + at.b));
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const V passing = loaded_once<kColumns>(load_a(a[r] + at.a));
+        TILECONV_UNROLL
+        for (int j = 0; j < kColumns; ++j) sums[r][j] = fma(passing, held[j], sums[r][j]);
+      }
+    } else {
+      V held[kRows];
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) held[r] = loaded_once<kColumns>(load_a(a[r] + at.a));
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        const V passing = loaded_once<kRows>(load(b[j] + at.b));
+        TILECONV_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[r][j] = fma(held[r], passing, sums[r][j]);
+      }
+    }
+  };
+  const Step* step = product.steps;
+  const Step* const end = step + product.step_count;
+  while (step != end) {
+    const Step* pause = end;
+    if (has_work(product.prefetch)) {
+      pause = step + smaller(end - step, kStepsBetweenPrefetches);
+      prefetch_ahead(product.prefetch, (pause - step) * kRows * kColumns);
+    }
+    for (; step != pause; ++step) take_step(*step);
+  }
+
+  // Keeps the compiler from computing the addresses of c early, and spilling them round the loop.
+  asm volatile("" ::: "memory");
+  T* const c = static_cast<T*>(product.c);
+  const T* const bias = static_cast<const T*>(product.bias);
+  const Index bias_stride = product.bias_stride;
+  const auto finish = [&](auto total) __attribute__((always_inline)) {
+    T* c_columns[kColumns];
+    TILECONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) c_columns[j] = c + columns[j].out;
+    TILECONV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Index row = rows[r].out;
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        store(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j));
+      }
+    }
+  };
+  if (product.start == Start::zero) {
+    finish([](V sum, const T*, int, int) { return sum; });
+  } else if (product.start == Start::previous) {
+    finish([](V sum, const T* at, int, int) { return sum + load(at); });
+  } else if (kLanesInA || product.start == Start::column_bias) {
+    finish([&](V sum, const T*, int, int j) {
+      return sum + load(bias + (first_column + j) * bias_stride);
+    });
+  } else {
+    finish([&](V sum, const T*, int r, int) { return sum + bias[(first_row + r) * bias_stride]; });
+  }
+}
+
+using TileKernel = void (*)(const Product&, Index, Index);
+
+template <class T, bool kLanesInA, int kRows, int kColumns>
+constexpr TileKernel tile_kernel_or_null() {
+  if constexpr (tile_fits(kRows, kColumns) && (!kLanesInA || kColumns <= kTileColumns)) {
+    return multiply_tile<T, kLanesInA, kRows, kColumns>;
+  }
+  return nullptr;
+}
+
+template <class T, bool kLanesInA, int... kIndex>
+TileKernel tile_kernel(Index rows, Index columns, std::integer_sequence<int, kIndex...> /*all*/) {
+  static constexpr TileKernel kTable[] = {
+      tile_kernel_or_null<T, kLanesInA, kIndex / kMaxTileSide + 1, kIndex % kMaxTileSide + 1>()...};
+  return kTable[(rows - 1) * kMaxTileSide + columns - 1];
+}
+
+// Cuts a length into pieces of at most `most` that differ by at most one: a last piece of one row
+// would take nearly as long as a full one.
+struct EvenPieces {
+  Index size;        // Of the longer pieces, which come first.
+  Index longer_end;  // Where they end.
+  TILECONV_INLINE EvenPieces(Index length, Index most) : size(length), longer_end(most) {
+    if (length <= most) return;
+    const Index count = (length + most - 1) / most;
+    size = (length + count - 1) / count;
+    longer_end = (length - count * (size - 1)) * size;
+  }
+  TILECONV_INLINE Index at(Index position) const { return position < longer_end ? size : size - 1; }
+};
+
+template <class T, bool kLanesInA>
+void multiply_block(const Product& product) {
+  const Index row_count = product.row_count;
+  const Index column_count = product.column_count;
+  Index most_columns = kTileColumns;
+  if (!kLanesInA && row_count < kTileRows) {
+    most_columns = longest_side_beside(row_count);
+  } else if (!kLanesInA && kTileColumns == 2 && column_count % 2 != 0) {
+    most_columns = 3;  // A lone column would need a load for each FMA.
+  }
+  const EvenPieces columns(column_count, most_columns);
+  const EvenPieces rows(row_count, longest_side_beside(columns.size));
+  const auto run_tile = [&](Index r, Index j) {
+    constexpr std::make_integer_sequence<int, kMaxTileSide * kMaxTileSide> kAll;
+    tile_kernel<T, kLanesInA>(rows.at(r), columns.at(j), kAll)(product, r, j);
+  };
+  if (product.step_count * column_count * kVectorBytes <= kResidentBytes) {
+    for (Index r = 0; r < row_count; r += rows.at(r)) {
+      for (Index j = 0; j < column_count; j += columns.at(j)) run_tile(r, j);
+    }
+  } else {
+    for (Index j = 0; j < column_count; j += columns.at(j)) {
+      for (Index r = 0; r < row_count; r += rows.at(r)) run_tile(r, j);
+    }
+  }
+}
+
+}  // namespace tileconv::cpu::TILECONV_TARGET

@@ -1,0 +1,22 @@
+// All that a plan depends on, beside its problem and its pass.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/plan.h"
+#include "cpu/base/vector_axis.h"
+
+namespace tileconv::cpu {
+
+struct Options {
+  Algorithm algorithm = Algorithm::automatic;
+  std::optional<Family> family;  // For tests: used wherever it can run the problem.
+  std::string isa;               // For tests: one of available_isas(), or empty for default_isa().
+  std::optional<VectorAxis> vectors;  // For tests: used wherever the family has them.
+  bool non_finite = false;            // No method may spread a NaN or an infinity.
+
+  bool operator==(const Options&) const = default;
+};
+
+}  // namespace tileconv::cpu

@@ -1,0 +1,62 @@
+// Plan, pack, run. A PassPlan is made from shapes alone, holds no data, and never changes. So it
+// can be kept, and run by several threads at once.
+//
+// The caller has checked the problem. Any size may be 0, and every element of a result is written.
+// A result must not overlap itself or an input. Scratch that can't be had throws std::bad_alloc.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "cpu/plan/input_gradient.h"
+#include "cpu/plan/planner.h"
+
+namespace tileconv::cpu {
+
+// The weights of a forward pass or an input gradient, as the products of one plan read them.
+class PackedWeights {
+  friend class PassPlan;
+  std::unique_ptr<std::byte, decltype(&std::free)> memory_{nullptr, std::free};
+};
+
+class PassPlan {
+ public:
+  PassPlan(const Problem& problem, Pass pass, const Options& options);
+
+  Plan describe() const;
+  bool sweeps() const {
+    return !stages_.empty() && stages_[0][0].method->primitive == Primitive::sweep;
+  }
+  Index held_bytes() const { return held_bytes_; }  // About.
+
+  PackedWeights pack(const void* w, int threads) const;
+  // `packed` spares it the packing. It must come from this plan, and the operands' weights.
+  void run(const Operands& operands, int threads, const PackedWeights* packed = nullptr) const;
+
+ private:
+  struct Subpass {
+    const Method* method;
+    std::shared_ptr<const Driver> driver;  // Subproblems that are alike share one.
+    ChannelMap channels;
+    Index x_offset, w_offset;
+    bool exchanges_x_and_y;
+    Index packed_offset;  // In bytes.
+  };
+
+  Job job_of(const Problem& problem, Pass pass) const;
+  void add_stages(const Problem& problem, Pass pass);
+  void add_stage(const Stage& stage);
+  void add_both_gradients();
+  double cycles() const;
+  bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
+                   Team team) const;
+
+  const Problem problem_;
+  const Pass pass_;
+  const Options options_;
+  std::vector<std::vector<Subpass>> stages_;
+  Index packed_bytes_ = 0, held_bytes_ = 0;
+};
+
+}  // namespace tileconv::cpu
