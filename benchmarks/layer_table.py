@@ -117,3 +117,19 @@ def read_layers(path: Path = TABLE) -> list[Layer]:
             raise ValueError(f"{path} has no comma-separated column {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+
+
+def write_layers(layers: Sequence[Layer], path: Path) -> None:
+    def row(layer: Layer) -> dict[str, object]:
+        model, _, name = layer.name.partition("/")
+        rest = {
+            column: "x".join(map(str, value)) if isinstance(value, tuple) else int(value)
+            for column, value in vars(layer).items()
+            if not isinstance(value, str)
+        }
+        return {"suite": layer.suite, "model": model, "layer": name, "count": 1, **rest}
+
+    with path.open("w", newline="") as file:
+        table = csv.DictWriter(file, list(row(layers[0])), lineterminator="\n")
+        table.writeheader()
+        table.writerows(map(row, layers))

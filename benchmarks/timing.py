@@ -1,5 +1,6 @@
 """Times calls against each other on a noisy machine."""
 
+import argparse
 import platform
 import statistics
 import time
@@ -34,3 +35,10 @@ def describe_machine() -> str:
         f"tileconv on {_C.default_isa()}, torch {torch.__version__} "
         f"on {torch.backends.cpu.get_cpu_capability().lower()}"
     )
+
+
+def positive(text: str) -> int:
+    """For argparse's `type`."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
+    return int(text)
