@@ -166,20 +166,24 @@ def test_a_whole_pickled_model_loads_in_a_new_process(tmp_path):
     run_python(code, tmp_path / "models.pt")
 
 
-def test_a_warning_lists_the_layers_left_alone():
+def test_a_warning_counts_the_layers_left_alone_by_class():
     model = nn.ModuleDict(
         {
             "plain": nn.Conv2d(3, 4, 3),
             "functional": Functional(3, 4, 3),
+            "normed": parametrizations.weight_norm(Functional(3, 4, 3)),
             "scripted": torch.jit.script(nn.Conv2d(3, 4, 3)),
         }
     )
     with pytest.warns(UserWarning) as caught:
         tileconv.convert(model)
     assert str(caught[0].message).splitlines()[1:] == [
-        "  functional: its own forward calls neither super().forward nor _conv_forward",
-        "  scripted: it is scripted; convert first, then script",
+        "  2 Functional (functional, ...): "
+        "its own forward calls neither super().forward nor _conv_forward",
+        "  1 Conv2d (scripted): it is scripted; convert first, then script",
+        "On CPU, tileconv.enable() runs these on tileconv's kernels as they are.",
     ]
+    assert caught[0].filename == __file__
     assert (type(model.plain), type(model.functional)) == (tileconv.nn.Conv2d, Functional)
 
 

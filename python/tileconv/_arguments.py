@@ -75,8 +75,14 @@ def same_padding(
     input: Tensor, weight: Tensor, stride: list[int], dilation: list[int]
 ) -> list[int]:
     """The zeros before and after each axis that give an output of ceil(input / stride)."""
+    kernel = _as_list("kernel_size", weight.shape[-len(stride) :])  # Constants, even in a trace.
+    return same_padding_for_kernel(input, kernel, stride, dilation)
+
+
+def same_padding_for_kernel(
+    input: Tensor, kernel: list[int], stride: list[int], dilation: list[int]
+) -> list[int]:
     rank = len(stride)
-    kernel = _as_list("kernel_size", weight.shape[-rank:])  # Constants, even in a trace.
     padding: list[int] = []
     for axis in range(rank):
         total = dilation[axis] * (kernel[axis] - 1)

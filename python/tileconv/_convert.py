@@ -6,6 +6,7 @@ The module object stays, and with it every parameter, hook and reference that ot
 import functools
 import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from tileconv import nn
 from tileconv._algorithm import checked
+from tileconv._graphs import revert_graph, set_graph_algorithm
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -101,41 +103,81 @@ def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return [(name or "(the model)", module) for name, module in model.named_modules()]
 
 
-def _warn(action: str, reasons: dict[str, str]) -> None:
-    if reasons:
-        lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
-        warnings.warn(f"tileconv.{action} left these layers alone:{lines}", stacklevel=3)
+def _class_name(module: torch.nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return module.original_name
+    return parametrize.type_before_parametrizations(module).__name__
+
+
+class _LeftAlone:
+    """Gathers layers by class and reason, since a large model has scores of one kind."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    def add(self, name: str, kind: str, reason: str) -> None:
+        self._names[kind, reason].append(name)
+
+    def warn(self, action: str, *remedy: str, stacklevel: int) -> None:
+        lines = [
+            f"  {len(names)} {kind} ({names[0]}{', ...' if names[1:] else ''}): {reason}"
+            for (kind, reason), names in self._names.items()
+        ]
+        if lines:
+            heading = f"tileconv.{action} left these layers alone:"
+            warnings.warn("\n".join([heading, *lines, *remedy]), stacklevel=stacklevel + 1)
 
 
 def convert(model: Model, algorithm: str = "auto") -> Model:
     """Makes every convolution module in `model` use our kernels. Works in place, and returns it.
 
     Parameters, hooks and the keys of the state dict stay the same, so optimizers and checkpoints
-    keep working. A warning lists the layers that were left alone, each with the reason.
+    keep working. A warning counts the layers that were left alone, by class and with the reason.
     """
     checked(algorithm)
-    reasons = {}
+    for _, module in named_modules(model):
+        set_graph_algorithm(module, algorithm)
+    return convert_layers(model, algorithm)
+
+
+def convert_layers(model: Model, algorithm: str = "auto") -> Model:
+    left = _LeftAlone()
     for name, module in named_modules(model):
         if reason := why_left_alone(module):
-            reasons[name] = reason
+            left.add(name, _class_name(module), reason)
         elif isinstance(module, _ConvNd):
             if not isinstance(module, nn._Tiled):
                 _change_class(module, _converted)
             vars(module)["algorithm"] = algorithm
-    _warn("convert", reasons)
+    remedy = "On CPU, tileconv.enable() runs these on tileconv's kernels as they are."
+    left.warn("convert", remedy, stacklevel=3)
     return model
 
 
+def _scripted_with_our_operator(module: torch.nn.Module) -> bool:
+    runs = isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward")
+    return runs and "tileconv::" in str(module.inlined_graph)
+
+
 def revert(model: Model) -> Model:
-    """Undoes `convert`, and turns tileconv.nn modules into torch's. In place; returns the model."""
-    reasons = {}
+    """Undoes `convert`, and turns tileconv.nn modules into torch's. In place; returns the model.
+
+    It also rewrites torch.fx graphs, traced or exported. A warning counts what stays ours.
+    """
+    left = _LeftAlone()
+    scripted: set[torch.nn.Module] = set()
     for name, module in named_modules(model):
+        for node in revert_graph(module):
+            left.add(f"{node} in {name}", "graph node", "revert first, then trace")
+        if module not in scripted and _scripted_with_our_operator(module):
+            scripted.update(module.modules())
+            left.add(name, _class_name(module), "it is scripted; revert first, then script")
         if not isinstance(module, nn._Tiled):
             continue
         if reason := _why_not_reverted(module):
-            reasons[name] = reason
+            left.add(name, _class_name(module), reason)
         else:
             _change_class(module, _STOCK.__getitem__)
             del module.algorithm
-    _warn("revert", reasons)
+    left.warn("revert", stacklevel=2)
     return model

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn.utils._expanded_weights import ExpandedWeight
 
-from tileconv import _C
+from tileconv import _C, _stock
 from tileconv._algorithm import resolved
 from tileconv._arguments import (
     Padding,
@@ -11,7 +12,6 @@ from tileconv._arguments import (
     batched,
     check_tensors,
     integer,
-    last_axis_first,
     padding_list,
     per_axis,
 )
@@ -42,6 +42,12 @@ def convolve(
                 return output
         check_tensors(input, weight, bias)
         groups = integer("groups", groups)
+        if isinstance(weight, ExpandedWeight) or isinstance(bias, ExpandedWeight):
+            _check_hand_over(algorithm)
+            return _stock.convolve(
+                rank, transposed, input, weight, bias,
+                stride, padding, dilation, output_padding, groups,
+            )  # fmt: skip
 
     batch = batched(input, weight, rank)
     strides = per_axis("stride", stride, rank)
@@ -52,7 +58,7 @@ def convolve(
     if not torch.jit.is_scripting():
         to_onnx = _exporting_to_onnx()
         if len(pads) > rank and (to_onnx or _traced_from_sizes(pads)):
-            batch, pads = _padded_evenly(batch, pads)
+            batch, pads = _stock.padded_evenly(batch, pads)
         if to_onnx:  # ONNX has no use for our kernels, and its exporters know torch's operator.
             result = torch.convolution(
                 batch, weight, bias, strides, pads, dilations, transposed, extra, groups
@@ -69,11 +75,12 @@ def _traced_from_sizes(pads: list[int]) -> bool:
     return any(isinstance(amount, Tensor) for amount in pads)
 
 
-def _padded_evenly(batch: Tensor, pairs: list[int]) -> tuple[Tensor, list[int]]:
-    """The input, and padding with one entry for each axis, that stand for these pairs."""
-    if all(type(amount) is int for amount in pairs) and pairs[::2] == pairs[1::2]:
-        return batch, pairs[::2]
-    return torch.nn.functional.pad(batch, last_axis_first(pairs)), [0] * (len(pairs) // 2)
+def _check_hand_over(algorithm: str) -> None:
+    if algorithm != "auto":
+        raise NotImplementedError(
+            f"call_for_per_sample_grads knows torch's functions alone, and algorithm={algorithm!r} "
+            f"does not hand over. Call tileconv.revert(model) and tileconv.enable({algorithm!r})"
+        )
 
 
 def _exporting_to_onnx() -> bool:
