@@ -17,6 +17,14 @@ def seed():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture
+def nothing_compiled_yet():
+    torch.compiler.reset()
+    # A cached graph would hide a change to the operators' C++ side.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
 @pytest.fixture(params=["cpu", "cuda"] if RUNS_ON_GPU else ["cpu"])
 def device(request):
     """Each device of this host. On a GPU, nothing is handed over to torch, or done in TF32."""

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from torch import nn
 import tileconv
 
 FORWARD, BACKWARD = "tileconv::convolution", "tileconv::convolution_backward"
+ENABLED_FORWARD, ENABLED_BACKWARD = "tileconv::enabled_forward", "tileconv::enabled_backward"
 MODULE_NAMES = tileconv.nn.__all__
 
 
@@ -59,6 +61,33 @@ def running_only_ours(*operators):
     names = {event.name() for event in profile.kineto_results.events()}
     assert names >= set(operators or [FORWARD, BACKWARD])
     assert not [name for name in names if name.startswith("aten::") and "convolution" in name]
+
+
+def stock_kernels(profile):
+    """The calls of torch's convolutions, by any of their names, that did not end in our kernels."""
+
+    def ends_in_ours(event):
+        return event.name.startswith("tileconv::") or any(map(ends_in_ours, event.cpu_children))
+
+    convolution = re.compile(r"\w+::\w*conv(?!ert)")
+    events = profile.function_events
+    return [e.name for e in events if convolution.match(e.name) and not ends_in_ours(e)]
+
+
+@contextmanager
+def running_no_stock_kernel(*passes):
+    """Fails unless `enable` takes over these passes (by default both), and torch runs none."""
+    with torch.autograd.profiler.profile() as profile:
+        yield
+    names = {event.name for event in profile.function_events}
+    assert names >= set(passes or [ENABLED_FORWARD, ENABLED_BACKWARD])
+    assert stock_kernels(profile) == []
+
+
+def assert_same_step_when_enabled(model, input, stock=None, tolerance=1e-4):
+    with tileconv.enable(), running_no_stock_kernel():
+        results = step(model, input)
+    assert_close(results, step(model if stock is None else stock, input), tolerance)
 
 
 def assert_same_step(ours, stock, input, tolerance=1e-4):

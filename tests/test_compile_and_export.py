@@ -8,11 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.flop_counter import FlopCounterMode
 
 import tileconv
-from conv_cases import Case, cases
+from conv_cases import Case, cases, laid_out
 from conv_models import (
     FORWARD,
     assert_close,
@@ -23,13 +26,7 @@ from conv_models import (
     twins,
 )
 
-
-@pytest.fixture(autouse=True)
-def nothing_compiled_yet():
-    torch.compiler.reset()
-    # A cached graph would hide a change to the operators' C++ side.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
 
 def test_inductor_with_dynamic_shapes(device):
@@ -64,6 +61,81 @@ def test_compile_same_padding_with_a_stride():
     for input in images(2, 8, 11), images(4, 9, 14):
         assert_close(step(compiled, input), step(layer, input))
     assert counter.frame_count == 1
+
+
+class Selecting(nn.Module):
+    """Convolves as much of its input as the data say."""
+
+    def __init__(self, layer, dim):
+        super().__init__()
+        self.layer, self.dim = layer, dim
+
+    def forward(self, input):
+        keep = input.movedim(self.dim, 0).flatten(1)[:, 0] > -0.5
+        if self.dim == 0:
+            return self.layer(input[keep])
+        count = keep.sum().item()
+        torch._check(count >= 3)
+        torch._check(count <= input.size(self.dim))
+        return self.layer(input.narrow(self.dim, 0, count))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "reversed"])
+@pytest.mark.parametrize("dim", [0, 2, -1])
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d", "Conv3d"])
+def test_export_foretells_the_strides_of_sizes_that_depend_on_data(name, dim, layout):
+    stock, ours = twins(Selecting(getattr(nn, name)(3, 4, 3, 2, 1), dim))
+    input = laid_out(torch.randn(6, 3, *[8] * len(stock.layer.kernel_size)), layout)
+    program = torch.export.export(ours, (input,))
+    output = program.module()(input)
+    assert_close(output, stock(input))
+    (foretold,) = program.graph.output_node().args[0]
+    assert (str(foretold.meta["val"].stride(1)) == "1") == (output.stride(1) == 1)
+
+
+def test_inductor_with_a_batch_that_depends_on_data():
+    stock, ours = twins(Selecting(nn.Conv2d(3, 4, 3), 0))
+    compiled = torch.compile(ours, fullgraph=True)
+    for shift in 0, 9, -9:  # Some of the images, all, and none.
+        input = laid_out(images(6) + shift, "channels_last")
+        assert_close(step(compiled, input), step(stock, input), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_compile_an_unbacked_height(layout):
+    stock, ours = twins(nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 4, 2, 1)))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, fullgraph=True, backend=counter)
+    for height in 9, 14:
+        input = laid_out(images(2, height), layout).requires_grad_()
+        torch._dynamo.decorators.mark_unbacked(input, 2)
+        results = [
+            [output, *torch.autograd.grad(output.square().sum(), [input, *model.parameters()])]
+            for model in (compiled, stock)
+            for output in [model(input)]
+        ]
+        assert_close(*results)
+    assert counter.frame_count == 1
+
+
+def test_a_memory_budget_recomputes_as_many_convolutions_as_in_stock():
+    def recomputed(model):
+        counts = []
+
+        def count(graph, inputs):
+            counts.append(sum("convolution.default" in str(n.target) for n in graph.graph.nodes))
+            return make_boxed_func(graph)
+
+        backend = aot_autograd(fw_compiler=count, partition_fn=min_cut_rematerialization_partition)
+        with torch._functorch.config.patch(activation_memory_budget=0.5):
+            results = step(torch.compile(model, fullgraph=True, backend=backend), input)
+        return counts[1], results
+
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(3, 3, 3, padding=1), nn.GELU())]
+    input = images(4, 16, 16)
+    (stock_count, expected), (count, results) = map(recomputed, twins(nn.Sequential(*layers)))
+    assert count == stock_count < 8
+    assert_close(results, expected)
 
 
 def test_compiled_autocast():

@@ -4,11 +4,14 @@ add_library(tileconv SHARED
   autograd.cpp
   backend.cpp
   complex.cpp
+  formats.cpp
   geometry.cpp
   hand_over.cpp
   observation.cpp
   operators.cpp
   passes.cpp
+  results.cpp
+  take_over.cpp
 )
 target_link_libraries(tileconv PUBLIC tileconv_core torch_libraries PRIVATE tileconv_cpu)
 if(TILECONV_HAS_CUDA)

@@ -3,13 +3,13 @@
 // The output and the two gradients are the derivatives of one trilinear form, so the derivatives
 // of either operator are calls of the same two operators.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <bitset>
 
 #include "aten/operators.h"
+#include "aten/results.h"
 
 namespace tileconv::aten {
 namespace {
@@ -94,11 +94,14 @@ struct Convolution : torch::autograd::Function<Convolution> {
     context->saved_data["has_bias"] = bias.has_value();
     context->save_for_backward({keep(context, "input", input, weight.requires_grad()),
                                 keep(context, "weight", weight, input.requires_grad())});
+    context->set_materialize_grads(false);
     return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     const at::Tensor& grad_output = upstream[0];
+    // An unused output gives no gradients. Zeros would have optimizers decay the weights.
+    if (!grad_output.defined()) return {{}, {}, {}, {}, {}};
     const variable_list saved = context->get_saved_variables();
     const GradientMask mask = {
         context->needs_input_grad(kInput), context->needs_input_grad(kWeight),
@@ -123,9 +126,8 @@ struct Convolution : torch::autograd::Function<Convolution> {
   static at::Tensor restore(AutogradContext* context, const std::string& name,
                             const at::Tensor& kept, const at::Tensor& like) {
     if (kept.defined()) return kept;
-    return at::empty_strided_symint(context->saved_data[name].toSymIntVector(),
-                                    context->saved_data[name + "_strides"].toSymIntVector(),
-                                    like.options());
+    return empty_strided(context->saved_data[name].toSymIntVector(),
+                         context->saved_data[name + "_strides"].toSymIntVector(), like);
   }
 };
 

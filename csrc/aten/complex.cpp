@@ -4,6 +4,7 @@
 #include <ATen/ops/real.h>
 
 #include "aten/passes.h"
+#include "aten/results.h"
 
 namespace tileconv::aten {
 namespace {

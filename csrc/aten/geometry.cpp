@@ -1,29 +1,19 @@
 #include "aten/geometry.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
+#include "aten/formats.h"
 
 namespace tileconv::aten {
 namespace {
 
 using c10::SymInt;
 
-Algorithm parse_algorithm(std::string_view text) {
-  if (text == "auto") return Algorithm::automatic;
-  if (text == "tiled") return Algorithm::tiled;
-  TORCH_CHECK_VALUE(text == "direct", "algorithm must be 'auto', 'tiled' or 'direct', but got '",
-                    text, "'");
-  return Algorithm::direct;
-}
-
 // Whether count * step is too long for an axis. Symbolic sizes pass: comparing them would narrow
 // the shapes that a compiled graph accepts, and the real call checks again.
 bool too_long(const SymInt& count, const SymInt& step = 1) {
-  const auto known_count = count.maybe_as_int();
-  const auto known_step = step.maybe_as_int();
-  if (!known_count || !known_step) return false;
+  if (count.is_heap_allocated() || step.is_heap_allocated()) return false;
   Index length = 0;
-  return __builtin_mul_overflow(*known_count, *known_step, &length) || length > kMaxAxisLength;
+  return __builtin_mul_overflow(count.as_int_unchecked(), step.as_int_unchecked(), &length) ||
+         length > kMaxAxisLength;
 }
 
 void check_list(const char* name, c10::SymIntArrayRef values, int rank, Index least,
@@ -123,6 +113,14 @@ SymInt output_length(const at::Tensor& input, const at::Tensor& weight, const Se
 
 }  // namespace
 
+Algorithm parse_algorithm(std::string_view text) {
+  if (text == "auto") return Algorithm::automatic;
+  if (text == "tiled") return Algorithm::tiled;
+  TORCH_CHECK_VALUE(text == "direct", "algorithm must be 'auto', 'tiled' or 'direct', but got '",
+                    text, "'");
+  return Algorithm::direct;
+}
+
 Geometry check_arguments(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          const Settings& settings) {
   TORCH_CHECK(weight.dim() >= 3 && weight.dim() <= 2 + kAxes,
@@ -150,10 +148,7 @@ Geometry check_arguments(const at::Tensor& input, const at::Tensor& weight, cons
                     .groups = settings.groups,
                     .algorithm = parse_algorithm(settings.algorithm),
                     .output_sizes = {input.sym_size(0), out_channels},
-                    .output_format = input.suggest_memory_format()};
-  if (geometry.output_format == at::MemoryFormat::Contiguous) {
-    geometry.output_format = weight.suggest_memory_format();
-  }
+                    .output_format = our_format(input, weight)};
   for (int a = 0; a < rank; ++a) {
     geometry.axes[a] = axis_settings(settings, rank, a);
     geometry.output_sizes.push_back(
@@ -171,19 +166,6 @@ Geometry check_backward_arguments(const at::Tensor& grad_output, const at::Tenso
                   "grad_output must have the output's size, ", expected, ", but got size ",
                   grad_output.sym_sizes());
   return geometry;
-}
-
-at::Tensor empty_output(const at::Tensor& input, const Geometry& geometry) {
-  return at::empty_symint(geometry.output_sizes, input.options(), geometry.output_format);
-}
-
-Gradients empty_gradients(const at::Tensor& input, const at::Tensor& weight,
-                          const Geometry& geometry, GradientMask mask) {
-  Gradients result;
-  if (mask[kInput]) result[kInput] = at::empty_like(input);
-  if (mask[kWeight]) result[kWeight] = at::empty_like(weight);
-  if (mask[kBias]) result[kBias] = at::empty_symint({geometry.output_sizes[1]}, input.options());
-  return result;
 }
 
 }  // namespace tileconv::aten

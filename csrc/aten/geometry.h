@@ -25,19 +25,18 @@ struct Geometry {
   Algorithm algorithm = Algorithm::automatic;
   c10::SymDimVector output_sizes;
   at::MemoryFormat output_format = at::MemoryFormat::Contiguous;
+  // Without one, a gradient takes its operand's layout, which spares autograd a copy.
+  std::optional<at::MemoryFormat> gradient_format;
 };
 
 using Gradients = std::array<at::Tensor, kOperands>;  // Undefined where not wanted.
+
+Algorithm parse_algorithm(std::string_view text);
 
 // Throws an error that names the argument at fault. `bias` may be undefined.
 Geometry check_arguments(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          const Settings& settings);
 Geometry check_backward_arguments(const at::Tensor& grad_output, const at::Tensor& input,
                                   const at::Tensor& weight, const Settings& settings);
-
-// Uninitialised results. Gradients take their operand's layout, which spares autograd a copy.
-at::Tensor empty_output(const at::Tensor& input, const Geometry& geometry);
-Gradients empty_gradients(const at::Tensor& input, const at::Tensor& weight,
-                          const Geometry& geometry, GradientMask mask);
 
 }  // namespace tileconv::aten

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "aten/passes.h"
+#include "aten/results.h"
 
 namespace tileconv::aten {
 namespace {

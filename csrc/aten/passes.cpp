@@ -5,14 +5,18 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #include "aten/complex.h"
 #include "aten/hand_over.h"
+#include "aten/results.h"
 #include "cpu/convolution.h"
 
 namespace tileconv::aten {
 namespace {
+
+std::atomic<Algorithm> auto_on_cpu = Algorithm::automatic;
 
 // A complex type gives the type of its parts.
 std::optional<DType> kernel_dtype(at::ScalarType type) {
@@ -111,6 +115,7 @@ class Runner {
   Runner(const at::Tensor& input, const at::Tensor& weight, const Geometry& geometry,
          const Overrides& overrides)
       : transposed_(geometry.transposed), call_{input.device(), geometry.algorithm, overrides} {
+    if (call_.algorithm == Algorithm::automatic && input.is_cpu()) call_.algorithm = auto_on_cpu;
     const std::optional<DType> dtype = kernel_dtype(input.scalar_type());
     if (backend_ == nullptr) {
       hand_over_reason_ = c10::str("tileconv has no kernel for device ", input.device());
@@ -217,6 +222,12 @@ at::Tensor run_forward(const at::Tensor& input, const at::Tensor& weight, const 
   if (input.is_complex()) {
     return complex_forward(input, weight, bias, settings, geometry, overrides);
   }
+  return run_real_forward(input, weight, bias, geometry, overrides);
+}
+
+at::Tensor run_real_forward(const at::Tensor& input, const at::Tensor& weight,
+                            const at::Tensor& bias, const Geometry& geometry,
+                            const Overrides& overrides) {
   const Runner runner(input, weight, geometry, overrides);
   if (runner.hands_over()) return torch_forward(input, weight, bias, geometry);
 
@@ -234,6 +245,12 @@ Gradients run_backward(const at::Tensor& grad_output, const at::Tensor& input,
   if (input.is_complex()) {
     return complex_backward(grad_output, input, weight, settings, geometry, mask, overrides);
   }
+  return run_real_backward(grad_output, input, weight, geometry, mask, overrides);
+}
+
+Gradients run_real_backward(const at::Tensor& grad_output, const at::Tensor& input,
+                            const at::Tensor& weight, const Geometry& geometry, GradientMask mask,
+                            const Overrides& overrides) {
   const Runner runner(input, weight, geometry, overrides);
   if (runner.hands_over()) return torch_backward(grad_output, input, weight, geometry, mask);
 
@@ -274,6 +291,11 @@ std::variant<Plan, std::string> plan_pass(Pass pass, const at::Tensor& input,
                      pass == Pass::weight_gradient ? grads[kWeight] : weight,
                      empty_output(meta_input, geometry));
 }
+
+bool has_kernels(at::ScalarType type) { return kernel_dtype(type).has_value(); }
+
+Algorithm cpu_algorithm() { return auto_on_cpu; }
+void set_cpu_algorithm(Algorithm algorithm) { auto_on_cpu = algorithm; }
 
 std::vector<std::string> available_isas() { return cpu::available_isas(); }
 std::string default_isa() { return cpu::default_isa(); }

@@ -1,6 +1,6 @@
 // Runs the passes on real memory: below autograd, autocast and every other dispatch key.
 //
-// Each function checks its own arguments, then picks our kernels or a hand-over to torch.
+// A call's arguments are checked, and then it goes to our kernels or a hand-over to torch.
 #pragma once
 
 #include <string>
@@ -22,6 +22,20 @@ TILECONV_API at::Tensor run_forward(const at::Tensor& input, const at::Tensor& w
 TILECONV_API Gradients run_backward(const at::Tensor& grad_output, const at::Tensor& input,
                                     const at::Tensor& weight, const Settings& settings,
                                     GradientMask mask, const Overrides& overrides = {});
+
+// The same for real tensors whose arguments are already checked.
+at::Tensor run_real_forward(const at::Tensor& input, const at::Tensor& weight,
+                            const at::Tensor& bias, const Geometry& geometry,
+                            const Overrides& overrides = {});
+Gradients run_real_backward(const at::Tensor& grad_output, const at::Tensor& input,
+                            const at::Tensor& weight, const Geometry& geometry, GradientMask mask,
+                            const Overrides& overrides = {});
+
+bool has_kernels(at::ScalarType type);
+
+// What "auto" means on CPU, in the whole process.
+Algorithm cpu_algorithm();
+void set_cpu_algorithm(Algorithm algorithm);
 
 // The plan, or why torch takes over. `pass` is as the user sees it, also in a transposed
 // convolution. The upstream gradient is taken to be laid out like the output.

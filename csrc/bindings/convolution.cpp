@@ -9,6 +9,7 @@
 
 #include "aten/operators.h"
 #include "aten/passes.h"
+#include "aten/take_over.h"
 
 namespace tileconv {
 namespace {
@@ -218,6 +219,8 @@ void bind_convolution(py::module_& module) {
   module.def("measure_fma_limit", torch::wrap_pybind_function_no_gil(aten::measure_fma_limit),
              py::arg("threads"));
   module.def("has_cuda_kernels", aten::has_cuda_kernels);
+  module.def("take_over", aten::take_over, py::arg("algorithm"));
+  module.def("set_thread_algorithm", aten::set_thread_algorithm, py::arg("algorithm"));
 
   static PyMethodDef shortcut[] = {
       {"try_convolution", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(try_convolution)),

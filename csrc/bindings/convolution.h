@@ -4,7 +4,7 @@
 
 namespace tileconv {
 
-// Adds the passes, the planner and the shortcut for eager calls.
+// Adds the passes, the planner, the switch of `enable` and the shortcut for eager calls.
 void bind_convolution(pybind11::module_& module);
 
 }  // namespace tileconv

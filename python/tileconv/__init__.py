@@ -3,10 +3,11 @@
 from tileconv import _native  # noqa: F401  First, since it checks that the binaries fit this torch.
 
 # isort: split
-from tileconv import _flops, nn  # noqa: F401
+from tileconv import _flops, _recomputation, nn  # noqa: F401
 from tileconv._algorithm import algorithm
 from tileconv._compare import compare
 from tileconv._convert import convert, revert
+from tileconv._enable import disable, enable
 from tileconv._explain import explain
 from tileconv._function import ConvFunction
 from tileconv._functional import (
@@ -40,6 +41,8 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "mixed_repeat_factors",
     "nn",

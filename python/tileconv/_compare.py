@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tileconv import _C
-from tileconv._convert import convert, named_modules, revert
+from tileconv._convert import convert_layers, named_modules, revert
+from tileconv._enable import Scope
 from tileconv._explain import PASSES
 
 # Each row takes turns between the two sides until it has spent this long, within these counts.
@@ -190,16 +192,19 @@ def compare(model: Module, *inputs: Any) -> Comparison:
 
     A step is `model(*inputs)` and, unless gradients are off, a backward pass. The difference is the
     largest one in the outputs or the gradients, as a share of their largest value. It works on
-    copies, so the model, converted or not, and the random state stay as they were.
+    copies, so the model, converted or not, and the random state stay as they were. `enable` is
+    suspended meanwhile.
 
     The result holds the same figures: `step` and each of `layers` have `name`, `stock_seconds`,
     `our_seconds`, `algorithm` and `difference`.
     """
     chosen = {name: vars(module).get("algorithm") for name, module in named_modules(model)}
     rewind = _random_state_restorer()
-    try:
+    with ExitStack() as on_leaving:
+        on_leaving.callback(rewind)
+        on_leaving.enter_context(Scope(None))  # Under `enable`, both sides would be ours.
         calls = _convolution_inputs(revert(_copy_of(model)), (inputs, {}))
-        stock, ours = revert(_copy_of(model)), convert(_copy_of(model))
+        stock, ours = revert(_copy_of(model)), convert_layers(_copy_of(model))
         for name, module in named_modules(ours):
             if chosen[name] is not None:
                 vars(module)["algorithm"] = chosen[name]
@@ -209,8 +214,6 @@ def compare(model: Module, *inputs: Any) -> Comparison:
             sides = [stock.get_submodule(name), ours.get_submodule(name)]
             algorithm = _algorithm_of(sides[1], given)
             layers.append(_measure(f"{name} {shape}".strip(), algorithm, sides, given, rewind))
-    finally:
-        rewind()
     comparison = Comparison(layers, step)
     print(comparison)
     return comparison

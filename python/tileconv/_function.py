@@ -143,9 +143,12 @@ class _Gradient(torch.autograd.Function):
         ctx.of, ctx.settings = inputs[3], _Settings(*inputs[4:])
         ctx.save_for_backward(*inputs[:3])
         ctx.save_for_forward(*inputs[:3])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
         *factors, grad_output = ctx.saved_tensors
         factors[ctx.of], other = upstream, 1 - ctx.of
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
@@ -156,11 +159,15 @@ class _Gradient(torch.autograd.Function):
         return tuple(grads)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        other, terms = 1 - ctx.of, []
         with _saved_primals(ctx) as (*factors, grad_output):
-            result = ctx.settings.gradient(ctx.of, tangents[2], *factors)
-            factors[1 - ctx.of] = tangents[1 - ctx.of]
-            return result + ctx.settings.gradient(ctx.of, grad_output, *factors)
+            if tangents[2] is not None:
+                terms.append(ctx.settings.gradient(ctx.of, tangents[2], *factors))
+            if (tangent := tangents[other]) is not None:
+                factors[other] = tangent
+                terms.append(ctx.settings.gradient(ctx.of, grad_output, *factors))
+            return sum(terms[1:], terms[0]) if terms else torch.zeros_like(factors[ctx.of])
 
     @staticmethod
     def vmap(
