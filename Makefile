@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BUILD := build/inplace
 DEV := .venv/requirements-dev.installed
+TOOLS := .venv/requirements-tools.installed
 CASES ?= 5000
 # The C++ tests ask for more threads than there are cores, and those should not spin.
 RUN_CPP := OMP_WAIT_POLICY=passive
@@ -27,7 +28,7 @@ build: $(BUILD)/build.ninja | .venv/requirements.installed
 # All that is quick.
 test: test-python test-cpp test-cuda
 
-test-python: $(DEV) build
+test-python: $(DEV) $(TOOLS) build
 	$(VENV)/bin/python -m pytest $(ARGS)
 
 # The CPU kernels against a plain loop, on CASES seeded cases, and the samplers' streams.
@@ -99,6 +100,11 @@ $(BUILD)/build.ninja: | .venv/requirements.installed
 	$(VENV)/bin/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python
 
 $(DEV): .venv/requirements.installed
+
+$(TOOLS): requirements-tools.txt | .venv/requirements.installed
+	rm -rf $(VENV)/tools
+	$(VENV)/bin/pip install --no-deps --target $(VENV)/tools -r $<
+	touch $@
 
 .venv/%.installed: %.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
