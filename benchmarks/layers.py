@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -52,14 +53,17 @@ class Row:
 
 def measure(layer: Layer, layout: str, options: argparse.Namespace) -> Row:
     tensors = layer.tensors(layout, DTYPES[options.dtype])
-    ours = partial(layer.run, tileconv, tensors)
-    if options.baseline == "stock":
-        baseline = partial(layer.run, torch.nn.functional, tensors)
-    else:
+    through_enable = options.baseline == "functions"
+    ours = partial(layer.run, torch.nn.functional if through_enable else tileconv, tensors)
+    if options.baseline == "float32":
         baseline = partial(layer.run, tileconv, layer.tensors(layout, torch.float32))
+    else:
+        baseline = partial(layer.run, tileconv if through_enable else torch.nn.functional, tensors)
     with torch.set_grad_enabled(not options.forward):
-        our_time, other_time = median_times([ours, baseline], options.rounds, options.seconds)
-        error = None if options.no_check else layer.largest_error(ours(), tensors)
+        with tileconv.enable() if through_enable else nullcontext():
+            our_time, other_time = median_times([ours, baseline], options.rounds, options.seconds)
+            results = None if options.no_check else ours()
+        error = None if results is None else layer.largest_error(results, tensors)
     flop = layer.flop * (1 if options.forward else 3)
     return Row(
         layer.suite,
@@ -90,7 +94,12 @@ def parse_options() -> tuple[argparse.Namespace, list[tuple[Layer, str]]]:
     add("--dtype", choices=DTYPES, default="float32")
     add("--batch", type=int, help="instead of each layer's own")
     add("--forward", action="store_true", help="the forward pass alone, under no_grad")
-    add("--baseline", choices=["stock", "float32"], default="stock", help="float32 is tileconv's")
+    add(
+        "--baseline",
+        choices=["stock", "float32", "functions"],
+        default="stock",
+        help="float32 is tileconv's; so is functions, and ours is then torch's under enable()",
+    )
     add("--threads", type=int, default=torch.get_num_threads())
     add("--rounds", type=int, default=5, help="for each row, at least")
     add("--seconds", type=float, default=0.4, help="for each row, at least")
@@ -134,7 +143,7 @@ def main() -> None:
     machine = describe_machine()
     limit = _C.measure_fma_limit(options.threads) / (2 if options.dtype == "float64" else 1)
     print(f"{machine}\n{options.dtype}, FMA limit {limit:.0f} GFLOP/s")
-    print(f"{'':58}{options.baseline + ' ms':>10}   ours ms   ratio  GFLOP/s  of limit    error")
+    print(f"{'':56}{options.baseline + ' ms':>12}   ours ms   ratio  GFLOP/s  of limit    error")
     rows = []
     for layer, layout in tqdm(cases, leave=False, disable=None):
         rows.append(row := measure(layer, layout, options))

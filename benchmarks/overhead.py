@@ -1,6 +1,7 @@
 """Times calls on tiny inputs, where all the cost is overhead, beside stock PyTorch's."""
 
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -15,17 +16,30 @@ def tiny(channels: int, size: tuple[int, ...], kernel: int, groups: int = 1) -> 
     return Layer("tiny", name, 1, channels, channels, size, *settings, groups, False)
 
 
+def microseconds(layer: Layer) -> list[float]:
+    """Of torch's function, of ours, and of torch's under `enable`."""
+    tensors = layer.tensors("contiguous", torch.float32)
+    stock, ours = (partial(layer.run, side, tensors) for side in (torch.nn.functional, tileconv))
+    timed = partial(median_times, rounds=20, seconds=0.005)
+    turns = []
+    for _ in range(40):  # Switching costs more than a call, so the sides take turns in blocks.
+        times = timed([stock]) + timed([ours])
+        with tileconv.enable():
+            turns.append(times + timed([stock]))
+    return [median(side) * 1e6 for side in zip(*turns, strict=True)]
+
+
 def main() -> None:
     print(describe_machine())
+    print(
+        f"{'µs':40}{'forward':>24}{'with gradients':>24}\n{'':40}" + "   stock    ours  enable" * 2
+    )
     layers = tiny(1, (4, 4), 3), tiny(4, (8, 8), 3), tiny(8, (4, 4), 1), tiny(8, (8, 8), 3, 8)
     for layer in (*layers, tiny(4, (16,), 3)):
-        tensors = layer.tensors("contiguous", torch.float32)
-        calls = [partial(layer.run, side, tensors) for side in (torch.nn.functional, tileconv)]
         line = f"{layer.name:40}"
-        for passes, gradients in (("forward", False), ("with gradients", True)):
+        for gradients in False, True:
             with torch.set_grad_enabled(gradients):
-                stock, ours = median_times(calls, rounds=100, seconds=0.3)
-            line += f"  {passes}: stock {stock * 1e6:5.1f} µs, ours {ours * 1e6:5.1f} µs"
+                line += "".join(f"{time:8.1f}" for time in microseconds(layer))
         print(line)
 
 
