@@ -13,7 +13,8 @@ void bind_observation(pybind11::module_& module) {
   py::class_<Observation>(module, "Observation", py::module_local())
       .def_readonly("notes", &Observation::notes)
       .def_readonly("task_seconds", &Observation::task_seconds)
-      .def_readonly("schedule_seconds", &Observation::schedule_seconds);
+      .def_readonly("schedule_seconds", &Observation::schedule_seconds)
+      .def_readonly("serial_seconds", &Observation::serial_seconds);
   module.def("observe", aten::observe, py::arg("call"), py::arg("simulates") = false,
              "What the CPU passes did during call().");
   module.def("held_scratch_bytes", aten::held_scratch_bytes);

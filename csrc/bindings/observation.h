@@ -5,7 +5,6 @@
 namespace tileconv {
 
 // Adds what tests and benchmarks see of the CPU passes to the module.
-// module.
 void bind_observation(pybind11::module_& module);
 
 }  // namespace tileconv

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "cpu/plan/pass_plan.h"
+#include "cpu/runtime/trace.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -65,7 +66,10 @@ Plan plan(const Problem& problem, Pass pass, const Options& options) {
 
 void run(const Problem& problem, Pass pass, const Operands& operands, const Options& options,
          int threads) {
+  Trace* const trace = Trace::simulating();
+  const double start = trace != nullptr ? seconds_now() : 0;
   kept_plan({problem, pass, options})->run(operands, threads);
+  if (trace != nullptr) trace->seen.serial_seconds += seconds_now() - start;
 }
 
 }  // namespace tileconv::cpu

@@ -198,7 +198,7 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
     weights = {packed->memory_.get() + subpass.packed_offset, job.kernels.dtype};
   }
   const bool finished = driver.run(operands, weights, team.for_work(job.cycles));
-  if (finished && Trace::current() != nullptr) {
+  if (finished && Trace::noting() != nullptr) {
     note(subpass.method->name);
     note(("tiles: " + driver.describe().tiles).c_str());
   }

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
-#include <chrono>
 #include <exception>
+#include <utility>
 #include <vector>
 
 #include "cpu/base/split.h"
@@ -71,24 +71,28 @@ class TaskQueue {
 
 using Worker = std::function<void(const NextTask&)>;
 
-// Each thread runs its own stretch, so its preparation counts in its first task. Then the queue is
-// played with those times.
-void simulate(Index tasks, int threads, const Worker& worker, Observation& seen) {
-  using Clock = std::chrono::steady_clock;
+thread_local int simulated_team_size = 0;
+
+// Each thread runs its own stretch, so its preparation counts in its first task and its clearing up
+// in the last. Then the queue is played with those times.
+void simulate(Index tasks, int threads, int team_size, const Worker& worker, Observation& seen) {
+  const double start = seconds_now();
+  auto lap = [last = start]() mutable {
+    const double first = std::exchange(last, seconds_now());
+    return last - first;
+  };
   std::vector<double> seconds(tasks);
+  simulated_team_size = team_size;
   for (int thread = 0; thread < threads; ++thread) {
     const Range stretch = even_piece(tasks, threads, thread);
     Index next = stretch.begin;
-    Clock::time_point last = Clock::now();
     worker([&] {
-      if (next > stretch.begin) {
-        const Clock::time_point now = Clock::now();
-        seconds[next - 1] = std::chrono::duration<double>(now - last).count();
-        last = now;
-      }
+      if (next > stretch.begin) seconds[next - 1] += lap();
       return next < stretch.end() ? next++ : -1;
     });
+    seconds[stretch.end() - 1] += lap();
   }
+  simulated_team_size = 0;
   TaskQueue queue(tasks, threads);
   std::vector<double> busy_until(threads);
   std::vector<int> finished(threads);
@@ -99,6 +103,7 @@ void simulate(Index tasks, int threads, const Worker& worker, Observation& seen)
     seen.task_seconds += time;
   }
   seen.schedule_seconds += std::ranges::max(busy_until);
+  seen.serial_seconds -= seconds_now() - start;  // The pass adds its whole time.
 }
 
 }  // namespace
@@ -115,8 +120,8 @@ void run_workers(Index tasks, Team team, const Worker& worker) {
     Index next = 0;
     return worker([&] { return next < tasks ? next++ : -1; });
   }
-  if (Trace* trace = Trace::current(); trace != nullptr && trace->simulates) {
-    return simulate(tasks, working, worker, trace->seen);
+  if (Trace* trace = Trace::simulating()) {
+    return simulate(tasks, working, team.size, worker, trace->seen);
   }
   TaskQueue queue(tasks, working);
   std::fenv_t caller_environment;  // Holds the denormal mode.
@@ -147,7 +152,7 @@ void for_each_task(Index tasks, Team team, const std::function<void(Index)>& run
   });
 }
 
-int current_team_size() { return omp_get_num_threads(); }
+int current_team_size() { return std::max(omp_get_num_threads(), simulated_team_size); }
 
 Index wanted_tasks(double cycles) {
   return static_cast<Index>(std::clamp(cycles / kShortestTaskCycles, 1.0, kWantedTasks));

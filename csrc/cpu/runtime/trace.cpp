@@ -1,33 +1,43 @@
 #include "cpu/runtime/trace.h"
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <stdexcept>
 
 namespace tileconv::cpu {
 namespace {
 
-std::atomic<Trace*> the_trace{nullptr};
+std::atomic<Trace*> noting_trace{nullptr};
+thread_local Trace* simulating_trace = nullptr;
 std::mutex notes_mutex;
 
 }  // namespace
 
-Trace::Trace(bool simulates) : simulates(simulates) {
-  Trace* none = nullptr;
-  if (!the_trace.compare_exchange_strong(none, this)) throw std::logic_error("traces don't nest");
+Trace::Trace(bool simulates) {
+  const std::scoped_lock lock(notes_mutex);
+  if (noting() != nullptr || simulating() != nullptr) throw std::logic_error("traces don't nest");
+  simulating_trace = simulates ? this : nullptr;
+  noting_trace = simulates ? nullptr : this;
 }
 
 Trace::~Trace() {
   const std::scoped_lock lock(notes_mutex);
-  the_trace = nullptr;
+  simulating_trace = nullptr;
+  if (noting() == this) noting_trace = nullptr;
 }
 
-Trace* Trace::current() { return the_trace.load(std::memory_order_acquire); }
+Trace* Trace::noting() { return noting_trace.load(std::memory_order_acquire); }
+Trace* Trace::simulating() { return simulating_trace; }
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 void note(const char* what) {
-  if (Trace::current() == nullptr) return;
+  if (Trace::noting() == nullptr) return;
   const std::scoped_lock lock(notes_mutex);
-  if (Trace* trace = Trace::current()) ++trace->seen.notes[what];
+  if (Trace* trace = Trace::noting()) ++trace->seen.notes[what];
 }
 
 }  // namespace tileconv::cpu

@@ -11,22 +11,26 @@ namespace tileconv::cpu {
 
 struct Observation {
   std::map<std::string, Index> notes;  // How often each was made.
-  // The seconds of all simulated tasks, and how long they would take with a core for each thread.
-  double task_seconds = 0, schedule_seconds = 0;
+  // Of a simulation: the seconds of the passes' serial parts and of all their tasks, and how long
+  // the tasks would take with a core for each thread.
+  double serial_seconds = 0, task_seconds = 0, schedule_seconds = 0;
 };
 
 struct Trace {
-  // With `simulates`, the threads of a team take turns on the calling one, and are timed.
+  // With `simulates`, the threads of a team take turns on the calling one, and are timed. Nothing
+  // is noted then, since that would be timed too.
   explicit Trace(bool simulates = false);
   ~Trace();
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
-  static Trace* current();
+  static Trace* noting();
+  static Trace* simulating();  // Sees just the calling thread.
 
-  const bool simulates;
   Observation seen;
 };
+
+double seconds_now();
 
 // Says that a method or a variant runs. Without a Trace, it costs a call.
 void note(const char* what);
