@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cpu/direct/tiles.h"
-#include "cpu/driver/cost.h"
 #include "cpu/runtime/trace.h"
 
 namespace tileconv::cpu {
@@ -52,8 +51,7 @@ Tile DirectWeights::packed_tile(Address packed, Index group, Index output, Index
 }
 
 void DirectWeights::pack(const View& weights, Address packed, Team team) const {
-  const Index lanes = job_.kernels.lanes;
-  team = team.for_work(real(packed_elements() / lanes) * kPack.cycles);
+  team = team.for_bytes(packed_elements() * job_.element_bytes());
   Split groups(weights.groups, job_.blocking().group_unit());
   share_out(team.working, oc_blocks_ * ic_blocks_, {&groups});
   for_each_task(oc_blocks_ * ic_blocks_ * groups.pieces(), team, [&](Index task) {

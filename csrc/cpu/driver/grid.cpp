@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 namespace tileconv::cpu {
 namespace {
@@ -71,10 +72,12 @@ Grid::Grid(const GridRequest& request)
 void Grid::choose_cells(Index least_cell) {
   constexpr Index kEnoughCells = 256;  // Beyond them, only images are set apart.
   Coordinates size = largest();
-  for (int a = 0; a < kCoordinates; ++a) {
+  images_apart_ = volume(size) >= least_cell * size[0];
+  const Index images = images_apart_ ? std::exchange(size[0], 1) : 1;
+  for (int a = images_apart_ ? 1 : 0; a < kCoordinates; ++a) {
     const Index unit = a == kWidth ? width_unit_ : 1;
     const Index units = ceil_div(splits_[a][splits_[a].pieces() - 1].size, unit);  // The fewest.
-    const Index wanted = a == 0 ? units : ceil_div(kEnoughCells, count() * volume(cells_));
+    const Index wanted = a == 0 ? units : ceil_div(kEnoughCells, count() * images * volume(cells_));
     cells_[a] = std::max<Index>(1, std::min({units, wanted, volume(size) / least_cell}));
     size[a] = ceil_div(size[a], cells_[a]);
   }
@@ -109,6 +112,7 @@ Box Grid::operator[](Index box) const {
 }
 
 void Grid::divide() {
+  if (can_part_images()) return splits_[0].divide();
   int a = 0;
   while (cuts_[a] == cells_[a]) ++a;
   // The fewest cuts that make the largest box smaller.

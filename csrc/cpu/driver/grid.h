@@ -1,6 +1,6 @@
 // Cuts the positions of a pass into boxes, one for each tile, and each box into cells.
 //
-// Both depend on the shape alone. More threads cut a box finer, but only between its cells, so
+// Both depend on the shape alone. More threads get smaller boxes, but always of whole cells, so
 // whatever is summed cell by cell has the same bits on any number of them. A cell lies within one
 // image, unless the images are too small.
 #pragma once
@@ -37,15 +37,17 @@ class Grid {
   Box operator[](Index box) const;
   std::string describe() const;
 
-  // Cuts every box once more, along the outermost axis that still has several cells.
-  bool divisible() const { return cuts_ != cells_; }
+  // Makes the boxes smaller, along the outermost axis that still has several cells.
+  bool divisible() const { return cuts_ != cells_ || can_part_images(); }
   void divide();
 
  private:
   void choose_cells(Index least_cell);
+  bool can_part_images() const { return images_apart_ && splits_[0].divisible(); }
 
   std::array<Split, kCoordinates> splits_;
   Index width_unit_ = 1;
+  bool images_apart_ = false;  // No cell spans images, so the batch may be cut anywhere.
   // Along each axis of a planned box: its cells, and the boxes that it is now cut into.
   Coordinates cells_{1, 1, 1, 1}, cuts_{1, 1, 1, 1};
 };

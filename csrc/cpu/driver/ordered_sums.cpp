@@ -28,6 +28,17 @@ Index power_below(Index n) {
 }
 Index power_above(Index n) { return power_below(2 * n - 1); }
 
+// The positions of the input that staging reads for each of the output's.
+Index inputs_per_output(const Job& job) {
+  constexpr Index kMostOfAxis = 4;
+  Index count = 1;
+  for (const Axis& axis : job.problem.axes) {
+    count *=
+        std::min({kMostOfAxis, axis.stride, job.correlation.planar() ? axis.input : axis.kernel});
+  }
+  return count;
+}
+
 }  // namespace
 
 void split_weights(const Job& job, Index output_unit, Index most_outputs, Index input_unit,
@@ -52,11 +63,11 @@ Index wanted_chunks(const Job& job, const Reduction& reduction) {
 }
 
 OrderedSums::OrderedSums(const Job& job, const Reduction& reduction)
-    : job_(job), reduction_(reduction) {
-  const Problem& problem = job.problem;
-  lay_out_sums(problem.groups, problem.out_channels, problem.in_channels);
+    : job_(job),
+      reduction_(reduction),
+      whole_(lay_out(job.problem.groups, job.problem.out_channels, job.problem.in_channels)) {
   const Index positions = volume(job.correlation.extents());
-  const Index bytes = elements_ * job.element_bytes();
+  const Index bytes = whole_.elements * job.element_bytes();
   const Index weight_bytes = job.correlation.weights.elements() * job.element_bytes();
   const Index for_groups_alone =
       ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces());
@@ -67,16 +78,23 @@ OrderedSums::OrderedSums(const Job& job, const Reduction& reduction)
       std::min({reduction.boxes, positions / kShortestChunk,
                 std::max(kMostPartialBytes, kMostPartialWeights * weight_bytes) / bytes});
   chunks_ = std::min(std::max({cheap, accurate, wanted_chunks(job, reduction)}), power_below(most));
-  if (chunks_ > 1) return;
-  lay_out_sums(reduction.groups.largest(), reduction.outputs.largest(), reduction.inputs.largest());
-  reduction_.buffers[kSumsBuffer] = elements_;
+  fit_to_shares(reduction_);
 }
 
-void OrderedSums::lay_out_sums(Index groups, Index outputs, Index inputs) {
+OrderedSums::Sums OrderedSums::lay_out(Index groups, Index outputs, Index inputs) const {
   const DType dtype = job_.kernels.dtype;
-  weights_ = {job_.blocking(), groups, outputs, with_batch(inputs, reduction_.taps), dtype};
-  bias_ = {job_.blocking(), groups, outputs, {1, 1, 1, 1}, dtype};
-  elements_ = staggered(weights_.elements + bias_.elements, dtype);
+  const TileLayout all{job_.blocking(), groups, outputs, with_batch(inputs, reduction_.taps),
+                       dtype};
+  const TileLayout bias{job_.blocking(), groups, outputs, {1, 1, 1, 1}, dtype};
+  return {all, bias, staggered(all.elements + bias.elements, dtype)};
+}
+
+// Finer shares take less scratch, which lets a large team keep it.
+OrderedSums::Sums OrderedSums::fit_to_shares(Reduction& r) const {
+  if (chunks_ > 1) return whole_;
+  const Sums sums = lay_out(r.groups.largest(), r.outputs.largest(), r.inputs.largest());
+  r.buffers[kSumsBuffer] = sums.elements;
+  return sums;
 }
 
 Plan OrderedSums::describe(const std::string& boxes) const {
@@ -91,33 +109,34 @@ Plan OrderedSums::describe(const std::string& boxes) const {
 }
 
 struct OrderedSums::Run {
+  // Points a share at its part of a chunk's sums.
+  void locate(Index chunk, WeightShare& share) const {
+    const Address first = partial_sums + chunk * sums.elements;
+    const Index group = share.groups.begin;
+    share.weights =
+        Tile{sums.weights, first}.from(group, share.outputs.begin, {share.inputs.begin});
+    share.bias = Tile{sums.bias, first + sums.weights.elements}.from(group, share.outputs.begin);
+  }
+
+  void store(const WeightShare& share) const {
+    store_tile(kernels, weights, weight_region(weights, share.groups, share.outputs, share.inputs),
+               share.weights);
+    if (!bias.data || share.inputs.begin > 0) return;
+    store_tile(kernels, bias, box_region(share.groups, share.outputs), share.bias);
+  }
+
+  const Kernels& kernels;
   const View &weights, &bias;
   const MakeReducer& make;
-  Reduction reduction;  // With its shares cut for the threads.
+  const Reduction& reduction;  // With its shares cut for the threads.
+  Sums sums;
   Address partial_sums;
   std::atomic<bool> finite{true};
 };
 
-void OrderedSums::locate(Address chunk, WeightShare& share) const {
-  const Index group = share.groups.begin;
-  share.weights = Tile{weights_, chunk}.from(group, share.outputs.begin, {share.inputs.begin});
-  share.bias = Tile{bias_, chunk + weights_.elements}.from(group, share.outputs.begin);
-}
-
-void OrderedSums::store(const Run& run, const WeightShare& share) const {
-  store_tile(job_.kernels, run.weights,
-             weight_region(run.weights, share.groups, share.outputs, share.inputs), share.weights);
-  if (!run.bias.data || share.inputs.begin > 0) return;
-  store_tile(job_.kernels, run.bias, box_region(share.groups, share.outputs), share.bias);
-}
-
 class OrderedSums::Worker {
  public:
-  Worker(const OrderedSums& sums, Run& run)
-      : sums_(sums),
-        run_(run),
-        scratch_(Scratch::Kind::thread, run.reduction.buffers, sums.job_.kernels.dtype),
-        reducer_(run.make(scratch_)) {}
+  Worker(Index chunks, Run& run) : chunks_(chunks), run_(run) {}
 
   void run(Index task) {
     const Reduction& reduction = run_.reduction;
@@ -126,71 +145,75 @@ class OrderedSums::Worker {
     share.outputs = reduction.outputs[take_digit(task, reduction.outputs.pieces())];
     share.groups = reduction.groups[take_digit(task, reduction.groups.pieces())];
     const Index chunk = task;
-    if (sums_.chunks_ > 1) {
-      sums_.locate(run_.partial_sums + chunk * sums_.elements_, share);
+    if (chunks_ > 1) {
+      run_.locate(chunk, share);
     } else {
-      share.weights = {sums_.weights_, scratch_[kSumsBuffer]};
-      share.bias = {sums_.bias_, scratch_[kSumsBuffer] + sums_.weights_.elements};
+      share.weights = {run_.sums.weights, scratch_[kSumsBuffer]};
+      share.bias = {run_.sums.bias, scratch_[kSumsBuffer] + run_.sums.weights.elements};
     }
     if (run_.bias.data && share.inputs.begin == 0) {
       zero_planes(share.bias, share.groups.size, share.outputs.size, 1);
     } else {
       share.bias.data = {};
     }
-    const Range boxes = even_piece(reduction.boxes, sums_.chunks_, chunk);
+    const Range boxes = even_piece(reduction.boxes, chunks_, chunk);
     for (Index box = boxes.begin; box < boxes.end() && run_.finite; ++box) {
       const Start start = box == boxes.begin ? Start::zero : Start::previous;
       if (!reducer_->add(box, share, start)) run_.finite = false;
     }
-    if (sums_.chunks_ == 1 && run_.finite) sums_.store(run_, share);
+    if (chunks_ == 1 && run_.finite) run_.store(share);
   }
 
  private:
-  const OrderedSums& sums_;
+  const Index chunks_;
   Run& run_;
-  const Scratch scratch_;
-  const std::unique_ptr<BoxReducer> reducer_;
+  const Scratch scratch_{Scratch::Kind::thread, run_.reduction.buffers, run_.kernels.dtype};
+  const std::unique_ptr<BoxReducer> reducer_ = run_.make(scratch_);
 };
 
 // Adds all chunks to the first, and stores that.
 void OrderedSums::merge_chunks(const Run& run, Team team) const {
   note("several chunks");
-  const Index lanes = job_.kernels.lanes;
+  const Index lanes = job_.kernels.lanes, elements = whole_.elements;
   constexpr Index kVectorsInTask = 256;  // Their sums stay in L1.
-  Split vectors(elements_ / lanes, 1, kVectorsInTask);
-  const Team adding = team.for_work(real(chunks_ * elements_) / 4);
+  Split vectors(elements / lanes, 1, kVectorsInTask);
+  const Team adding = team.for_bytes(chunks_ * elements * job_.element_bytes());
   share_out(adding.working, 1, {&vectors});
   for_each_task(vectors.pieces(), adding, [&](Index task) {
     const Address first = run.partial_sums + vectors[task].begin * lanes;
     // A few chunks at a time, because prefetchers follow only so many streams.
     constexpr Index kChunksAtOnce = 8;
     for_each_block({1, chunks_ - 1}, kChunksAtOnce, [&](Range chunks) {
-      job_.kernels.add_rows((first + chunks.begin * elements_).data, chunks.size, elements_,
+      job_.kernels.add_rows((first + chunks.begin * elements).data, chunks.size, elements,
                             first.data, vectors[task].size);
     });
   });
   Split groups(run.weights.groups, job_.blocking().group_unit());
   Split outputs(run.weights.channels, job_.blocking().channel_unit());
   Split inputs(run.weights.size[0], lanes);
-  const Team storing = team.for_work(real(elements_) / 2);
+  const Team storing = team.for_bytes(elements * job_.element_bytes());
   share_out(storing.working, 1, {&groups, &outputs, &inputs});
   for_each_task(groups.pieces() * outputs.pieces() * inputs.pieces(), storing, [&](Index task) {
     WeightShare share{.inputs = inputs[take_digit(task, inputs.pieces())]};
     share.outputs = outputs[take_digit(task, outputs.pieces())];
     share.groups = groups[task];
-    locate(run.partial_sums, share);
-    store(run, share);
+    run.locate(0, share);
+    run.store(share);
   });
 }
 
 bool OrderedSums::run(const View& weights, const View& bias, Team team,
                       const MakeReducer& make) const {
   const Scratch shared(Scratch::Kind::shared, shared_sizes(), job_.kernels.dtype);
-  Run run{weights, bias, make, reduction_, shared[0]};
-  Reduction& r = run.reduction;
-  share_out(team.working, chunks_, {&r.groups, &r.outputs, &r.inputs});
-  const Index shares = r.groups.pieces() * r.outputs.pieces() * r.inputs.pieces();
-  run_tasks<Worker>(chunks_ * shares, team, *this, run);
+  Reduction r = reduction_;
+  share_out(team.working, chunks_ * r.outputs.pieces() * r.inputs.pieces(), {&r.groups});
+  const auto tasks_of = [&](const Split& inputs) {
+    return chunks_ * r.groups.pieces() * inputs.pieces();
+  };
+  share_out_product(team.working, r.inputs, inputs_per_output(job_), r.outputs,
+                    [&](Split inputs) { return std::pair(tasks_of(inputs), inputs.largest()); });
+  Run run{job_.kernels, weights, bias, make, r, fit_to_shares(r), shared[0]};
+  run_tasks<Worker>(tasks_of(r.inputs) * r.outputs.pieces(), team, chunks_, run);
   if (run.finite && chunks_ > 1) merge_chunks(run, team);
   return run.finite;
 }

@@ -58,19 +58,20 @@ class OrderedSums {
   struct Run;
   class Worker;
 
-  void lay_out_sums(Index groups, Index outputs, Index inputs);
-  // Points a share at its part of a chunk's sums.
-  void locate(Address chunk, WeightShare& share) const;
-  void store(const Run& run, const WeightShare& share) const;
+  // The sums are a tile of weights, followed by one of biases. Each chunk has all of them. With one
+  // chunk, a thread has those of its share.
+  struct Sums {
+    TileLayout weights, bias;
+    Index elements = 0;
+  };
+  Sums lay_out(Index groups, Index outputs, Index inputs) const;
+  Sums fit_to_shares(Reduction& reduction) const;
   void merge_chunks(const Run& run, Team team) const;
-  BufferSizes shared_sizes() const { return {chunks_ > 1 ? chunks_ * elements_ : 0}; }
+  BufferSizes shared_sizes() const { return {chunks_ > 1 ? chunks_ * whole_.elements : 0}; }
 
   const Job& job_;
   Reduction reduction_;
-  // The sums are a tile of weights, followed by one of biases. Each chunk has all of them. With one
-  // chunk, a thread has those of its share.
-  TileLayout weights_, bias_;
-  Index elements_ = 0;
+  const Sums whole_;
   Index chunks_ = 1;
 };
 

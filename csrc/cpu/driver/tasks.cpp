@@ -11,20 +11,10 @@ Task Tasks::operator[](Index number) const {
 
 Tasks Tasks::shared_out(Index threads) const {
   Tasks tasks = *this;
-  while (!keeps_busy(tasks.count(), threads)) {
-    // Groups share nothing. Otherwise, a cut of either side reads the other side once more, so the
-    // longer side is cut.
-    const Index positions = tasks.grid.divisible() ? volume(tasks.grid.largest()) : 0;
-    if (tasks.groups.divisible()) {
-      tasks.groups.add_piece();
-    } else if (tasks.outputs.divisible() && positions <= tasks.outputs.largest()) {
-      tasks.outputs.add_piece();
-    } else if (positions > 0) {
-      tasks.grid.divide();
-    } else {
-      break;
-    }
-  }
+  share_out(threads, boxes() * outputs.pieces(), {&tasks.groups});  // They share nothing.
+  share_out_product(threads, tasks.grid, 1, tasks.outputs, [&](const Grid& cut) {
+    return std::pair(cut.count() * sheets * tasks.groups.pieces(), volume(cut.largest()));
+  });
   return tasks;
 }
 

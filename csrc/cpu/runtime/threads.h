@@ -13,6 +13,8 @@ struct Team {
   explicit Team(int threads) : size(threads), working(threads) {}
   // With no more threads at work than this many cycles feed.
   Team for_work(double cycles) const;
+  // Likewise for copying this much from beyond a core's own caches: a cycle for every two bytes.
+  Team for_bytes(Index bytes) const { return for_work(static_cast<double>(bytes) / 2); }
 
   int size, working;
 };
