@@ -74,13 +74,16 @@ class Layer:
         upstream = random(self.batch, self.c_out, *self.output)
         return [*(random(*shape).requires_grad_() for shape in leaves), upstream]
 
+    def forward(self, library: ModuleType, leaves: Sequence[Tensor]) -> Tensor:
+        name = f"conv{'_transpose' if self.transposed else ''}{len(self.input)}d"
+        return getattr(library, name)(
+            *leaves, self.stride, self.padding, dilation=self.dilation, groups=self.groups
+        )
+
     def run(self, library: ModuleType, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The output and, unless grad mode is off, all three gradients."""
         *leaves, upstream = tensors
-        name = f"conv{'_transpose' if self.transposed else ''}{len(self.input)}d"
-        output = getattr(library, name)(
-            *leaves, self.stride, self.padding, dilation=self.dilation, groups=self.groups
-        )
+        output = self.forward(library, leaves)
         if not torch.is_grad_enabled():
             return [output]
         return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]

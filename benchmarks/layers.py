@@ -6,22 +6,21 @@ is checked against float64. The exit status is 1 if one is wrong.
 
 import argparse
 import json
-import re
 import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 from tqdm import tqdm
 
 import tileconv
-from layer_table import ERROR_BOUNDS, LAYOUTS, TABLE, Layer, read_layers
+from layer_table import ERROR_BOUNDS, TABLE, Layer
+from selection import Case, add_selection, output_path, positive, selected_cases
 from tileconv import _C
-from timing import describe_machine, median_times
+from timing import describe_machine, median_times, verdict
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ERROR_BOUNDS}
 WHOLE = "all"
@@ -85,14 +84,12 @@ def suite_means(rows: list[Row]) -> dict[str, float]:
     return {suite: geometric_mean(values) for suite, values in ratios.items()}
 
 
-def parse_options() -> tuple[argparse.Namespace, list[tuple[Layer, str]]]:
+def parse_options() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--table", type=Path, default=TABLE, help="a CSV file with the columns of the default one")
-    add("--filter", default="", help="a regular expression, sought in suite/model/layer")
-    add("--layout", choices=LAYOUTS, help="only this one")
+    add_selection(parser)
     add("--dtype", choices=DTYPES, default="float32")
-    add("--batch", type=int, help="instead of each layer's own")
+    add("--batch", type=positive, help="instead of each layer's own")
     add("--forward", action="store_true", help="the forward pass alone, under no_grad")
     add(
         "--baseline",
@@ -100,34 +97,17 @@ def parse_options() -> tuple[argparse.Namespace, list[tuple[Layer, str]]]:
         default="stock",
         help="float32 is tileconv's; so is functions, and ours is then torch's under enable()",
     )
-    add("--threads", type=int, default=torch.get_num_threads())
-    add("--rounds", type=int, default=5, help="for each row, at least")
+    add("--threads", type=positive, default=torch.get_num_threads())
+    add("--rounds", type=positive, default=5, help="for each row, at least")
     add("--seconds", type=float, default=0.4, help="for each row, at least")
     add("--no-check", action="store_true", help="skip float64, which takes most of the time")
-    add("--json", type=Path, help="write the results here")
-    add("--chart", type=Path, help="draw the ratios here, as PNG or SVG")
+    add("--json", type=output_path, help="write the results here")
+    add("--chart", type=output_path, help="draw the ratios here, as PNG or SVG")
     options = parser.parse_args()
-    for name in ("batch", "threads", "rounds"):
-        if (value := getattr(options, name)) is not None and value < 1:
-            parser.error(f"--{name} must be at least 1, but is {value}")
-    for path in (options.json, options.chart):
-        if path and not path.parent.is_dir():
-            parser.error(f"there is no folder to write {path} in")
-    try:
-        wanted, layers = re.compile(options.filter), read_layers(options.table)
-    except re.error as error:
-        parser.error(f"--filter {options.filter!r}: {error}")
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-    cases = [
+    return options, [
         (replace(layer, batch=options.batch or layer.batch), layout)
-        for layer in layers
-        for layout in layer.layouts
-        if wanted.search(f"{layer.suite}/{layer.name}") and options.layout in (None, layout)
+        for layer, layout in selected_cases(parser, options)
     ]
-    if not cases:
-        parser.error(f"no layer of {options.table} matches --filter {options.filter!r}")
-    return options, cases
 
 
 def has_targets(options: argparse.Namespace) -> bool:
@@ -157,8 +137,8 @@ def main() -> None:
     print(f"\nGeometric means of {options.baseline} time over ours")
     for suite, mean in means.items():
         target = targets.get(suite)
-        verdict = f"  target {target:g}×{'' if mean >= target else '  MISSED'}" if target else ""
-        print(f"  {suite:11}{mean:6.2f}×{verdict}")
+        judged = verdict(mean >= target, f"{target:g}×") if target else ""
+        print(f"  {suite:11}{mean:6.2f}×{judged}")
     weakest = min(rows, key=lambda row: row.ratio)
     print(f"Weakest row: {weakest.layer}, {weakest.layout}, {weakest.ratio:.2f}×")
 

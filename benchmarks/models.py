@@ -11,18 +11,15 @@ and differ from run to run.
 
 import argparse
 import functools
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
 
 import tileconv
 from layer_table import LAYOUTS
+from processes import fresh_process
 from timing import describe_machine, median_times
 
 CLASSES = 1000
@@ -70,10 +67,6 @@ def peak_megabytes(side: Side) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def fresh_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def step_times(stock: Side, ours: Side, rounds: int, one_process: bool) -> list[float]:
     with fresh_process() as first, fresh_process() as second:
         steps = [
@@ -85,7 +78,7 @@ def step_times(stock: Side, ours: Side, rounds: int, one_process: bool) -> list[
 
 def measure_peak(side: Side, default_malloc: bool) -> float:
     settings = {} if default_malloc else {"MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
-    with mock.patch.dict(os.environ, settings), fresh_process() as process:
+    with fresh_process(settings) as process:
         return process.submit(peak_megabytes, side).result()
 
 

@@ -7,17 +7,16 @@ did. Each is timed briefly, and the slowest again at length, so that noise doesn
 import argparse
 import math
 import random
-import re
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 from tqdm import tqdm
 
 import tileconv
-from layer_table import LAYOUTS, Layer, Sizes, write_layers
-from timing import describe_machine, median_times, positive
+from layer_table import Layer, Sizes, write_layers
+from selection import Case, add_selection, output_path, positive, selected_cases
+from timing import describe_machine, median_times
 
 # Stock time over ours that every layer should reach.
 TARGET, FORWARD_TARGET = 0.95, 0.9
@@ -119,33 +118,18 @@ def time_both(layer: Layer, layout: str, rounds: int, seconds: float) -> list[fl
     return median_times(calls, rounds, seconds)
 
 
-def parse_options() -> tuple[argparse.Namespace, list[tuple[Layer, str]]]:
+def parse_options() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0)
     add("--count", type=positive, default=300, help="layers to draw")
-    add("--filter", default="", help="a regular expression, sought in a name such as dense2d-T")
-    add("--layout", choices=LAYOUTS, help="only this one")
+    add_selection(parser, table=None)
     add("--forward", action="store_true", help="the forward pass alone, under no_grad")
     add("--threads", type=positive, default=torch.get_num_threads())
     add("--slowest", type=positive, default=20, help="how many rows to list")
-    add("--csv", type=Path, help="write the listed layers here, as a --table for layers.py")
+    add("--csv", type=output_path, help="write the listed layers here, as a --table for layers.py")
     options = parser.parse_args()
-    if options.csv and not options.csv.parent.is_dir():
-        parser.error(f"--csv: there is no folder to write {options.csv} in")
-    try:
-        wanted = re.compile(options.filter)
-    except re.error as error:
-        parser.error(f"--filter {options.filter!r}: {error}")
-    cases = [
-        (layer, layout)
-        for layer in draw_layers(options.seed, options.count)
-        for layout in layer.layouts
-        if wanted.search(f"{layer.suite}/{layer.name}") and options.layout in (None, layout)
-    ]
-    if not cases:
-        parser.error(f"no layer matches --filter {options.filter!r} and --layout {options.layout}")
-    return options, cases
+    return options, selected_cases(parser, options, draw_layers(options.seed, options.count))
 
 
 def main() -> None:
@@ -156,7 +140,7 @@ def main() -> None:
     with torch.set_grad_enabled(not options.forward):
         times = {case: time_both(*case, 2, 0.02) for case in tqdm(cases, leave=False, disable=None)}
 
-        def ratio(case: tuple[Layer, str]) -> float:
+        def ratio(case: Case) -> float:
             return times[case][1] / times[case][0]
 
         for case in sorted(cases, key=ratio)[: 2 * options.slowest]:

@@ -1,6 +1,5 @@
 """Times calls against each other on a noisy machine."""
 
-import argparse
 import platform
 import statistics
 import time
@@ -37,8 +36,5 @@ def describe_machine() -> str:
     )
 
 
-def positive(text: str) -> int:
-    """For argparse's `type`."""
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
-    return int(text)
+def verdict(is_met: bool, target: str) -> str:
+    return f"  target {target}{'' if is_met else '  MISSED'}"

@@ -1,0 +1,104 @@
+"""Simulates how the layers would run on many cores, and measures the scratch that threads keep.
+
+A pass is cut for T threads, which take turns on one core. Each task is timed, with its thread's
+preparation, and the queue of tasks is then played with those times. Work is the time of everything,
+and efficiency is one thread's time over T times the length of that schedule. What a pass does
+outside its tasks counts as serial. Left out are Python, autograd and the allocation of results,
+the bandwidth of memory and between caches, and waking the threads.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+from tqdm import tqdm
+
+import tileconv
+from layer_table import read_layers
+from processes import STEADY_HEAP, fresh_process
+from selection import Case, add_selection, positive, selected_cases
+from tileconv import _C
+from timing import describe_machine, verdict
+
+WORK_THREADS, MEAN_WORK, WORST_WORK = 64, 1.25, 1.6
+EFFICIENCY_THREADS, EFFICIENCY = 32, 0.7
+KEPT_MEGABYTES = 128
+
+
+def simulate(call: Callable[[], object], threads: int) -> tuple[float, float]:
+    """The seconds of all work, and of its schedule."""
+    torch.set_num_threads(threads)
+    seen = _C.observe(call, simulates=True)
+    return seen.serial_seconds + seen.task_seconds, seen.serial_seconds + seen.schedule_seconds
+
+
+def measure(case: Case, rounds: int) -> tuple[float, float, float, str]:
+    """One thread's seconds, the growth of the work, the efficiency, and the families that ran."""
+    layer, layout = case
+    torch.set_num_threads(1)
+    step = partial(layer.run, tileconv, layer.tensors(layout, torch.float32))
+    notes = " ".join(_C.observe(step).notes)
+    families = "+".join(name for name in ("direct", "depthwise", "winograd") if name in notes)
+    counts = 1, WORK_THREADS, EFFICIENCY_THREADS
+    turns = [[simulate(step, threads) for threads in counts] for _ in range(rounds)]
+    # The least times, since any delay to one task lengthens the whole schedule.
+    alone = min(turn[0][0] for turn in turns)
+    work, schedule = min(turn[1][0] for turn in turns), min(turn[2][1] for turn in turns)
+    return alone, work / alone, alone / EFFICIENCY_THREADS / schedule, families
+
+
+def kept_megabytes() -> float:
+    """After ResNet-50's convolutions and their gradients in both layouts, on real threads."""
+    for layer in read_layers():
+        for layout in layer.layouts if layer.name.startswith("resnet50/") else ():
+            torch.set_num_threads(1)
+            tensors = layer.tensors(layout, torch.float32)
+            torch.set_num_threads(WORK_THREADS)
+            layer.run(tileconv, tensors)
+    return _C.held_scratch_bytes() / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_selection(parser, wanted="/(resnet50|vgg16)/")
+    parser.add_argument("--rounds", type=positive, default=7, help="for each row")
+    parser.add_argument("--no-memory", action="store_true", help="the simulation alone")
+    options = parser.parse_args()
+    cases = selected_cases(parser, options)
+
+    print(describe_machine())
+    print(f"{'':44}ms on 1  work on {WORK_THREADS}  efficiency on {EFFICIENCY_THREADS}")
+    works, efficiencies = [], []
+    with fresh_process(STEADY_HEAP) as process:
+        for layer, layout in tqdm(cases, leave=False, disable=None):
+            job = process.submit(measure, (layer, layout), options.rounds)
+            seconds, work, efficiency, families = job.result()
+            works.append(work)
+            efficiencies.append(efficiency)
+            name = f"{layer.name:30}{layout:14}"
+            tqdm.write(f"{name}{seconds * 1e3:7.1f}{work:11.2f}×{efficiency:18.0%}  {families}")
+
+    print("\nSimulated")
+    for name, work, most in [
+        ("geometric mean", geometric_mean(works), MEAN_WORK),
+        ("worst", max(works), WORST_WORK),
+    ]:
+        print(f"  work, {name}: {work:.2f}×{verdict(work <= most, f'at most {most:g}×')}")
+    for name, value in [
+        ("geometric mean", geometric_mean(efficiencies)),
+        ("worst", min(efficiencies)),
+    ]:
+        print(
+            f"  efficiency, {name}: {value:.0%}{verdict(value >= EFFICIENCY, f'{EFFICIENCY:.0%}')}"
+        )
+    if not options.no_memory:
+        with fresh_process({"OMP_WAIT_POLICY": "passive"}) as process:
+            kept = process.submit(kept_megabytes).result()
+        judged = verdict(kept <= KEPT_MEGABYTES, f"at most {KEPT_MEGABYTES}")
+        print(f"Scratch kept on {WORK_THREADS} real threads: {kept:.0f} MiB{judged}")
+
+
+if __name__ == "__main__":
+    main()
