@@ -31,10 +31,11 @@ test: test-python test-cpp test-cuda
 test-python: $(DEV) $(TOOLS) build
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-# The CPU kernels against a plain loop, on CASES seeded cases, and the samplers' streams.
+# The CPU kernels against a plain loop, on CASES seeded cases, their parts, and the samplers' streams.
 test-cpp: $(BUILD)/build.ninja
-	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential sampler_streams
+	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential cpu_parts sampler_streams
 	$(RUN_CPP) $(BUILD)/tests/cpp/cpu_differential $(CASES)
+	$(BUILD)/tests/cpp/cpu_parts
 	$(BUILD)/tests/cpp/sampler_streams
 
 # The same under ASan and UBSan. A host without AVX-512 gets portable vectors of that width.
@@ -42,8 +43,9 @@ test-sanitized: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/sanitized -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  -DTILECONV_PORTABLE512=$$(grep -qs avx512vl /proc/cpuinfo && echo OFF || echo ON)
-	$(VENV)/bin/cmake --build build/sanitized --target cpu_differential sampler_streams
+	$(VENV)/bin/cmake --build build/sanitized --target cpu_differential cpu_parts sampler_streams
 	$(RUN_CPP) build/sanitized/tests/cpp/cpu_differential 2000 1000000
+	build/sanitized/tests/cpp/cpu_parts
 	build/sanitized/tests/cpp/sampler_streams
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,13 @@ LAYERS = {
     "filter": Case((2, 1, 20_000), (1, 1, 33), padding=16),
 }
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
+SWEEPS = [
+    ("depthwise sweep", Case((4, 48, 41, 41), (48, 1, 3, 3), 1, 1, groups=48)),
+    ("depthwise sweep", Case((4, 96, 14, 14), (96, 1, 7, 7), 1, 3, groups=96)),
+]
+# How the notes of _C.observe begin.
+METHODS = ("direct", "depthwise", "winograd", "pointwise")
+OF_PLANS = (*METHODS, "tiles", "several chunks")
 
 
 def operands(case, dtype=torch.float32):
@@ -110,10 +118,40 @@ def test_long_sums_of_equal_terms_stay_in_bounds(groups, layout):
 def test_same_bits_on_any_number_of_threads(case, restore_threads):
     tensors, upstream = operands(case)
     results = []
-    for threads in (1, 2, 3, 16):
+    for threads in (1, 2, 3, 16, 64):
         torch.set_num_threads(threads)
         results.append(output_and_gradients(case.ours, tensors, upstream))
     assert all(same_bits(results[0], others) for others in results[1:])
+
+
+@each_layer
+def test_what_runs_ignores_the_number_of_threads(case, restore_threads):
+    """The methods, their tiles and their chunks, which between them fix the order of each sum."""
+    tensors, upstream = operands(case)
+    ran = []
+    for threads in (1, 5, 64):
+        torch.set_num_threads(threads)
+        notes = _C.observe(lambda: output_and_gradients(case.ours, tensors, upstream)).notes
+        ran.append({note: count for note, count in notes.items() if note.startswith(OF_PLANS)})
+    assert any(note.startswith("tiles") for note in ran[0])
+    assert not all(note.startswith("tiles") for note in ran[0])
+    assert ran[1:] == [ran[0]] * 2
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("sweep, case", SWEEPS)
+def test_both_gradients_come_from_one_sweep(sweep, case, layout):
+    case = replace(case, layouts=(layout,) * 3)
+    tensors, upstream = operands(case)
+    output = case.ours(*tensors)
+    upstream = laid_out(upstream.contiguous(), layout)
+
+    def methods_for(wanted):
+        seen = _C.observe(lambda: torch.autograd.grad(output, wanted, upstream, retain_graph=True))
+        return [note for note in seen.notes if note.startswith(METHODS)]
+
+    assert methods_for(tensors) == [sweep]
+    assert sweep not in methods_for(tensors[:1]) + methods_for(tensors[1:])
 
 
 def test_same_bits_when_python_threads_call_at_once():

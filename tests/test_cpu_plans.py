@@ -9,7 +9,6 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-import tileconv
 from layer_table import TABLE, Layer, read_layers
 from tileconv import _C
 
@@ -139,14 +138,3 @@ def test_winograd_stays_off_in_1d_and_under_direct():
     for layer in LAYERS:
         choice = {"algorithm": "direct"} if len(layer.input) > 1 else {}
         assert all(plan.family != "winograd" for plan in plans(layer, family="winograd", **choice))
-
-
-def test_plans_ignore_the_number_of_threads():
-    input, weight = torch.empty(1, 64, 28, 28), torch.empty(64, 64, 3, 3)
-    threads = torch.get_num_threads()
-    expected = tileconv.explain(input, weight)
-    torch.set_num_threads(threads + 5)
-    try:
-        assert tileconv.explain(input, weight) == expected
-    finally:
-        torch.set_num_threads(threads)

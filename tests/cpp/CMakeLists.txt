@@ -2,6 +2,9 @@
 add_executable(cpu_differential cpu_differential.cpp)
 target_link_libraries(cpu_differential PRIVATE tileconv_cpu)
 
+add_executable(cpu_parts cpu_parts.cpp)
+target_link_libraries(cpu_parts PRIVATE tileconv_cpu)
+
 find_package(Threads REQUIRED)
 add_executable(sampler_streams sampler_streams.cpp)
 target_link_libraries(sampler_streams PRIVATE tileconv_sampler Threads::Threads)
