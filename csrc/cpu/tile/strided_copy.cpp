@@ -62,8 +62,9 @@ CopyKernel choose_kernel(LoopNest& nest, Direction direction, const CopyKernels&
   const bool loading = direction == Direction::load;
   const auto from = loading ? &TransferAxis::tensor : &TransferAxis::tile;
   const auto to = loading ? &TransferAxis::tile : &TransferAxis::tensor;
-  const int in_from = nest.find_contiguous(from);
   const int in_to = nest.find_contiguous(to);
+  // A source that overlaps itself may have several contiguous axes.
+  const int in_from = in_to >= 0 && nest[in_to].*from == 1 ? in_to : nest.find_contiguous(from);
   if (in_from >= 0 && in_to >= 0) {
     // A vector that is a quarter full moves no more than single elements do.
     const Index from_lanes = std::min(nest[in_from].size, lanes);
