@@ -120,7 +120,7 @@ def test_interleaved_patches_are_not_gathered_a_channel_at_a_time(inputs, output
     weight = unfilled((outputs, inputs, *[patch] * 3), "channels_last", torch.float32)
     for isa in _C.available_isas():
         plan = _C.plan("forward", input, weight, [patch], isa=isa)
-        assert plan.reason.startswith("vectors run across output channels"), (isa, plan.tiles)
+        assert not plan.reason.startswith("vectors run across positions"), (isa, plan.tiles)
 
 
 def test_each_kind_of_layer_gets_its_family():

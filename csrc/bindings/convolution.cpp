@@ -108,6 +108,7 @@ std::optional<cpu::VectorAxis> parse_vectors(const std::optional<std::string>& t
   if (text == "channels") return cpu::VectorAxis::channels;
   if (text == "positions") return cpu::VectorAxis::positions;
   if (text == "groups") return cpu::VectorAxis::groups;
+  if (text == "weights") return cpu::VectorAxis::weights;
   throw py::value_error("vectors can't run across '" + *text + "'");
 }
 

@@ -27,7 +27,7 @@ constexpr const char* kVariants[] = {
     "carried sums",        "input in place",           "output in place", "padding regions",
     "run again",           "several chunks",           "shared weights",  "sliding window",
     "subproblems in turn", "subproblems side by side", "tap by tap",      "weight stationary",
-    "weights in place",
+    "weights in place",    "strips in place",          "strips staged",   "filled",
 };
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
@@ -146,7 +146,7 @@ int run_cases(Index count, Index first_seed) {
     if (!random.one_in(4)) {
       options.family =
           random.pick({Family::direct, Family::direct, Family::depthwise, Family::winograd});
-      options.vectors = cpu::kVectorAxes[random.between(0, 2)];
+      options.vectors = cpu::kVectorAxes[random.between(0, std::ssize(cpu::kVectorAxes) - 1)];
     }
     // A few cases are large enough for several boxes, blocks and chunks at once.
     const double most_work = random.one_in(25) ? 6e7 : 2e6;

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "cpu/direct/direct.h"
+#include "cpu/direct/padding_regions.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/direct/weights.h"
-#include "cpu/driver/padding_regions.h"
 #include "cpu/driver/tasks.h"
 #include "cpu/runtime/trace.h"
 
@@ -53,7 +53,9 @@ class DirectCorrelate final : public Driver {
 
   Plan describe() const override;
   Index table_bytes() const override {
-    return (ic_block_ + ragged_block()) * correlation_.taps() * Index{sizeof(Step)} +
+    Index taps = 0;
+    for (const TapSet& set : tap_sets_) taps += set.taps;
+    return (ic_block_ + ragged_block()) * taps * Index{sizeof(Step)} +
            std::ssize(tap_sets_) * Index{sizeof(TapSet)};
   }
   Index packed_elements() const override { return weights_.packed_elements(); }
@@ -131,7 +133,7 @@ std::vector<Step> DirectCorrelate::list_steps(const std::vector<Step>& taps, Ind
 }
 
 void DirectCorrelate::list_tap_sets() {
-  const std::vector<Box> reaches = reach_of_taps(correlation_, job_.vectors);
+  const std::vector<Box> reaches = reach_of_taps(job_);
   for_each_position(phases_, [&](const Coordinates& phase) {
     const auto add = [&](const Box& outputs, const std::vector<Step>& taps) {
       tap_sets_.push_back({phase, outputs, std::ssize(taps), list_steps(taps, ic_block_),
@@ -147,7 +149,8 @@ void DirectCorrelate::list_tap_sets() {
     for (const Box& region : padding_regions(extents, reaches)) {
       std::vector<Step> reaching;
       for (std::size_t tap = 0; tap < taps.size(); ++tap) {
-        if (volume(part_of(region, reaches[tap]).size) > 0) reaching.push_back(taps[tap]);
+        const Box& reach = reaches[tap * reaches.size() / taps.size()];
+        if (volume(part_of(region, reach).size) > 0) reaching.push_back(taps[tap]);
       }
       add(region, reaching);
     }

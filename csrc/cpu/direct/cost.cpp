@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "cpu/direct/direct.h"
+#include "cpu/direct/padding_regions.h"
 #include "cpu/direct/tiles.h"
-#include "cpu/driver/padding_regions.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -12,8 +12,12 @@ constexpr Rate kSlidingFma{"sliding_fma", 1.25};
 constexpr Rate kPositionsFma{"positions_fma", 1.02};
 // With vectors across positions, each box of a weight gradient adds up the lanes of every sum.
 constexpr Rate kAddLanes{"add_lanes", 12};
-// In aligned loads: an unaligned vector, and one that streams from L2, as both operands of such a
-// weight gradient do.
+// For each vector of weights, or of their gradient. They are too many for L2 where this matters.
+constexpr Rate kPackFromMemory{"pack_from_memory", 14};
+constexpr Rate kCopySetUp{"copy_set_up", 700};
+// In aligned loads: a broadcast, an unaligned vector, and one that streams from L2, as both
+// operands of such a weight gradient do.
+constexpr double kBroadcastLoad = 1.5;
 constexpr double kUnalignedLoad = 1.7;
 constexpr double kStreamedLoad = 2.8;
 // A tile of many planes holds few positions.
@@ -34,6 +38,16 @@ Cost stage_one_input(const Job& job) {
   return elements / real(job.kernels.lanes) * kCopy;
 }
 
+// With vectors across positions, each tile takes a copy for each residue of the strides.
+double count_copies(const Job& job, double inputs) {
+  if (!job.by_position()) return 0;
+  const TensorLayout& input = job.correlation.input;
+  double residues = 1;
+  for (const PhasedAxis& axis : job.correlation.axes) residues *= real(axis.residues);
+  return residues *
+         std::max(1.0, inputs * real(input.groups * input.channels) / (2 * kTileElements));
+}
+
 // For one block of output channels, like the next.
 Cost products_in_blocks(const Job& job, bool reduces) {
   const Correlation& correlation = job.correlation;
@@ -43,9 +57,10 @@ Cost products_in_blocks(const Job& job, bool reduces) {
   const double rows = reduces ? std::max(1.0, terms) : positions;
   const bool slides =
       job.vectors == VectorAxis::groups && outputs == 1 && correlation.axes[2].dense();
-  const Cost fma = slides ? kSlidingFma : fma_slowdown(job, rows, outputs) * kFma;
-  return positions * terms * share_of_terms(correlation, job.vectors) * fma +
-         rows * real(volume(correlation.phase_counts())) * kFinish + terms * kPack;
+  const double row_load = job.vectors == VectorAxis::channels ? kBroadcastLoad : 1;
+  const Cost fma = slides ? kSlidingFma : fma_slowdown(job, rows, outputs, row_load) * kFma;
+  return positions * terms * share_of_terms(job) * fma +
+         rows * real(volume(correlation.phase_counts())) * kFinish + terms * kPackFromMemory;
 }
 
 Cost products_by_position(const Job& job, bool reduces) {
@@ -100,7 +115,8 @@ Cost direct_staging(const Job& job) {
   const Cost move_output = job.by_position()
                                ? move_planes(job, output, correlation.axes[2].phase_count())
                                : move_blocks(job, output, 1);
-  return inputs * stage_one_input(job) + real(volume(output.size)) * move_output;
+  return inputs * stage_one_input(job) + count_copies(job, inputs) * kCopySetUp +
+         real(volume(output.size)) * move_output;
 }
 
 std::optional<Estimate> estimate_direct(const Job& job) {

@@ -7,6 +7,7 @@
 namespace tileconv::cpu {
 
 extern const Implementation kDirectCorrelate, kDirectReduce, kDepthwiseSweep;
+extern const Implementation kUnfolded;
 
 // The parts of their estimates. `reduces` is for a weight gradient.
 Cost direct_products(const Job& job, bool reduces);

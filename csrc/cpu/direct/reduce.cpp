@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "cpu/direct/direct.h"
+#include "cpu/direct/padding_regions.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/driver/ordered_sums.h"
-#include "cpu/driver/padding_regions.h"
 #include "cpu/runtime/trace.h"
 
 namespace tileconv::cpu {
@@ -48,7 +48,7 @@ struct Tiling {
                           {shares.groups.largest(), ic_block, std::min(outputs, kCachedOutputs)},
                           wanted_chunks(job, shares)};
   const TileLayout output = tiles.output_layout(outputs);
-  const std::vector<Box> reaches = reach_of_taps(job.correlation, job.vectors);
+  const std::vector<Box> reaches = reach_of_taps(job);
 
   Reduction choose_shares() const {
     const Index output_unit =
@@ -184,37 +184,33 @@ class Reducer : public BoxReducer {
   Coordinates listed_size_{};
 };
 
-// Each tap sums over just the positions that it reaches: see padding_regions.h.
+// Each run of taps sums over just the positions that it reaches: see padding_regions.h.
 class TapByTapReducer final : public Reducer {
  public:
   using Reducer::Reducer;
 
  private:
-  Index channels_together() const override { return 1; }
+  // So the rows of each run of taps come together.
+  Index channels_together() const override { return tiling_.ic_block; }
 
   bool multiply(const Product& whole, const Tile& /*sums*/, const Box& box) override {
     note("tap by tap");
-    for (Index tap = 0; tap < tiling_.taps; ++tap) {
-      const Box part = part_of(box, tiling_.reaches[tap]);
-      tiles_.list(part.size, output_.layout.stride, steps_of_tap_);
-      const Step first{tiles_.input_offset(part.origin), dot(part.origin, output_.layout.stride)};
-      for (Step& step : steps_of_tap_) step = {step.a + first.a, step.b + first.b};
-      rows_of_tap_.clear();
-      for (Index row = tap; row < whole.row_count; row += tiling_.taps) {
-        rows_of_tap_.push_back(whole.rows[row]);
-      }
-      Product product = whole;
-      product.rows = rows_of_tap_.data();
-      product.row_count = std::ssize(rows_of_tap_);
-      product.steps = steps_of_tap_.data();
-      product.step_count = std::ssize(steps_of_tap_);
-      kernels_.multiply(product);
+    Product product = whole;
+    product.row_count /= std::ssize(tiling_.reaches);
+    for (const Box& reach : tiling_.reaches) {
+      const Box part = part_of(box, reach);
+      tiles_.list(part.size, output_.layout.stride, steps_of_part_);
+      product.a = (Address(whole.a, kernels_.dtype) + tiles_.input_offset(part.origin)).data;
+      product.b = (Address(whole.b, kernels_.dtype) + dot(part.origin, output_.layout.stride)).data;
+      product.steps = steps_of_part_.data();
+      product.step_count = std::ssize(steps_of_part_);
+      if (product.step_count > 0 || product.start == Start::zero) kernels_.multiply(product);
+      product.rows += product.row_count;
     }
     return true;
   }
 
-  std::vector<Line> rows_of_tap_;
-  std::vector<Step> steps_of_tap_;
+  std::vector<Step> steps_of_part_;
 };
 
 // With vectors across positions, each weight has a vector of sums, whose lanes are added up at the

@@ -68,6 +68,22 @@ struct Product {
   Prefetch* prefetch = nullptr;
 };
 
+// For each row k of the weights and p of the inputs, both of them contiguous:
+//
+//   sums[p * sum_stride + k] += sum over i below length of  weights[k][i] * inputs[p][i]
+//
+// The order of each sum depends on the length alone.
+struct DotProducts {
+  const void* weights;  // As they are stored.
+  Index weight_rows, weight_stride;
+  const void* inputs;
+  Index input_rows, input_stride;
+  Index length;
+  void* sums;
+  Index sum_stride;
+  Prefetch* prefetch;
+};
+
 // A strided copy that converts on the way. The outermost axis comes first.
 struct CopyAxis {
   Index size = 1, from = 0, to = 0;
@@ -110,6 +126,7 @@ struct Kernels {
   Index lanes;
   Index tile_rows, tile_columns;  // The register tile for large products.
   void (*multiply)(const Product&);
+  void (*dot_products[4])(const DotProducts&);  // By the DType of the weights.
   // Adds `count` rows of vectors, `stride` apart, to one row.
   void (*add_rows)(const void* rows, Index count, Index stride, void* to, Index vectors);
   // Adds the vectors of a box with four axes to one vector.

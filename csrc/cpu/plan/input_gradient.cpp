@@ -8,6 +8,7 @@
 #include "core/lowering.h"
 #include "cpu/base/coordinates.h"
 #include "cpu/base/split.h"
+#include "cpu/plan/dead_taps.h"
 #include "cpu/plan/space_to_depth.h"
 
 namespace tileconv::cpu {
@@ -31,20 +32,15 @@ Index segment_length(const Axis& axis) {
 
 Subproblem segment_of(Subproblem whole, int a, Range segment) {
   Axis& axis = whole.problem.axes[a];
-  const Index lowest =
-      ceil_div(segment.begin + axis.pad - (axis.output - 1) * axis.stride, axis.dilation);
-  const Index highest = floor_div(segment.end() - 1 + axis.pad, axis.dilation);
-  const Index first_tap = std::clamp<Index>(lowest, 0, axis.kernel - 1);
   axis.input = segment.size;
-  axis.kernel = std::clamp(highest, first_tap, axis.kernel - 1) - first_tap + 1;
-  axis.pad += segment.begin - first_tap * axis.dilation;
-  whole.w_offset += first_tap * whole.problem.w.tap[a];
+  axis.pad += segment.begin;
+  drop_dead_taps(whole, a);
   whole.x_offset += segment.begin * whole.problem.x.space[a];
   return whole;
 }
 
-Stage cut_into_segments(const Subproblem& whole) {
-  Stage segments{whole};
+std::vector<Subproblem> cut_into_segments(const Subproblem& whole) {
+  std::vector<Subproblem> segments{whole};
   for (int a = 0; a < kAxes; ++a) {
     const Axis& axis = whole.problem.axes[a];
     const Index length = segment_length(axis);
@@ -120,10 +116,10 @@ Subproblem channel_of(Subproblem whole, Index channel) {
   return whole;
 }
 
-Stage cut_into_runs(const Subproblem& whole) {
+std::vector<Subproblem> cut_into_runs(const Subproblem& whole) {
   const Problem& problem = whole.problem;
   const bool interleaved = interleaves_channels(problem, kInnermost);
-  Stage runs;
+  std::vector<Subproblem> runs;
   for (Index channel = 0; channel < (interleaved ? 1 : problem.in_channels); ++channel) {
     for (const Range run : runs_of_phases(problem.axes[kInnermost])) {
       runs.push_back(run_as_channels(interleaved ? whole : channel_of(whole, channel), run));
@@ -134,14 +130,6 @@ Stage cut_into_runs(const Subproblem& whole) {
 
 // Single phases, where a stride has more of them than a tile can hold. Most may have no tap, so all
 // of x gets its zeros or bias first, and only the others are then visited.
-
-Subproblem fill_of(Subproblem whole) {
-  Problem& p = whole.problem;
-  p.out_channels = 0;
-  p.y = p.x;
-  for (Axis& axis : p.axes) axis = {.input = axis.input, .output = axis.input};
-  return whole;
-}
 
 std::vector<Index> phases_with_taps(const Axis& axis) {
   const Index period = axis.stride / std::gcd(axis.stride, axis.dilation);
@@ -154,7 +142,7 @@ std::vector<Index> phases_with_taps(const Axis& axis) {
   return phases;
 }
 
-std::vector<Stage> cut_into_phases(const Subproblem& whole) {
+Rewrite cut_into_phases(const Subproblem& whole) {
   const Problem& problem = whole.problem;
   std::array<std::vector<Index>, kAxes> along;
   Coordinates counts{1};
@@ -162,7 +150,7 @@ std::vector<Stage> cut_into_phases(const Subproblem& whole) {
     along[a] = phases_with_taps(problem.axes[a]);
     counts[a + 1] = std::ssize(along[a]);
   }
-  Stage phases;
+  std::vector<Subproblem> phases;
   for_each_position(counts, [&](const Coordinates& at) {
     Index number = 0;
     for (int a = 0; a < kAxes; ++a) {
@@ -172,19 +160,18 @@ std::vector<Stage> cut_into_phases(const Subproblem& whole) {
     phases.push_back({phase.problem, Pass::forward, whole.channels,
                       whole.x_offset + phase.output_offset, whole.w_offset + phase.weight_offset});
   });
-  if (std::ssize(phases) == phase_count(problem)) return {phases};
-  return {{fill_of(whole)}, phases};
+  return {phases, std::ssize(phases) < phase_count(problem)};
 }
 
 }  // namespace
 
-std::vector<Stage> rewrite_input_gradient(const Problem& given) {
-  const Subproblem whole = space_to_depth(given, Pass::input_gradient);
+Rewrite rewrite_input_gradient(const Subproblem& given) {
+  const Subproblem whole = space_to_depth(given);
   const Problem& problem = whole.problem;
   const bool has_segments = std::ranges::any_of(
       problem.axes, [](const Axis& axis) { return segment_length(axis) < axis.input; });
   // If space_to_depth has made channels, there are enough, and runs count on the original ones.
-  if (!has_segments && problem.in_channels == given.in_channels && runs_pay(problem)) {
+  if (!has_segments && problem.in_channels == given.problem.in_channels && runs_pay(problem)) {
     return {cut_into_runs(whole)};
   }
   if (phase_count(problem) > kMostPhases) return cut_into_phases(whole);

@@ -16,6 +16,8 @@ std::span<const Method> methods() {
       {"direct across positions",        direct,    correlate, positions, kDirectCorrelate},
       {"direct sums across channels",    direct,    reduce,    channels,  kDirectReduce},
       {"direct sums across positions",   direct,    reduce,    positions, kDirectReduce, !kLeaks, kSpreads},
+      {"direct across weights",          direct,    correlate, weights,   kUnfolded},
+      {"direct sums across weights",     direct,    reduce,    weights,   kUnfolded},
       {"depthwise",                      depthwise, correlate, groups,    kDirectCorrelate},
       {"depthwise sums",                 depthwise, reduce,    groups,    kDirectReduce},
       {"depthwise sweep",                depthwise, sweep,     groups,    kDepthwiseSweep, !kLeaks, kSpreads},

@@ -6,6 +6,9 @@
 #include <new>
 
 #include "cpu/kernels/isa.h"
+#include "cpu/plan/dead_taps.h"
+#include "cpu/plan/fill.h"
+#include "cpu/plan/input_gradient.h"
 #include "cpu/plan/space_to_depth.h"
 #include "cpu/runtime/trace.h"
 
@@ -33,17 +36,6 @@ Problem bias_sums_of(const Problem& problem) {
   return sums;
 }
 
-void store_zeros(const View& view) {
-  for (Index group = 0; group < view.groups && view.data; ++group) {
-    for (Index channel = 0; channel < view.channels; ++channel) {
-      const Address first = view.data + group * view.group_stride + channel * view.channel_stride;
-      for_each_position(view.size, [&](const Coordinates& at) {
-        zero_elements(first + dot(at, view.stride), 1);
-      });
-    }
-  }
-}
-
 // A transposed convolution's bias, for these many channels of a subproblem.
 std::vector<std::byte> mapped_bias(Address bias, const ChannelMap& map, Index channels) {
   const Index bytes = element_bytes(bias.dtype);
@@ -63,7 +55,7 @@ PassPlan::PassPlan(const Problem& problem, Pass pass, const Options& options)
   if (pass == Pass::both_gradients) {
     add_both_gradients();
   } else {
-    add_stages(problem_, pass == Pass::bias_gradient ? Pass::weight_gradient : pass);
+    add_pass(problem_, pass == Pass::bias_gradient ? Pass::weight_gradient : pass);
   }
 }
 
@@ -71,13 +63,21 @@ Job PassPlan::job_of(const Problem& problem, Pass pass) const {
   return {kernels_for(options_.isa, problem.dtype), problem, pass};
 }
 
-void PassPlan::add_stages(const Problem& problem, Pass pass) {
-  if (has_no_positions(problem, pass)) return;
-  if (pass != Pass::input_gradient) return add_stage({space_to_depth(problem, pass)});
-  for (const Stage& stage : rewrite_input_gradient(problem)) add_stage(stage);
+void PassPlan::add_pass(const Problem& problem, Pass pass) {
+  if (has_no_positions(problem, pass)) {
+    fills_weights_ |= pass == Pass::weight_gradient;
+    return;
+  }
+  Subproblem whole{problem, pass, {.count = problem.groups * problem.in_channels}};
+  for (int a = 0; a < kAxes; ++a) drop_dead_taps(whole, a);
+  fills_weights_ |= pass == Pass::weight_gradient && whole.problem.taps() < problem.taps();
+  if (pass != Pass::input_gradient) return add_stage({space_to_depth(whole)});
+  const Rewrite rewrite = rewrite_input_gradient(whole);
+  fills_x_ = rewrite.leaves_gaps;
+  add_stage(rewrite.subproblems);
 }
 
-void PassPlan::add_stage(const Stage& stage) {
+void PassPlan::add_stage(const std::vector<Subproblem>& stage) {
   constexpr Index kDriverBytes = 4096;
   constexpr Index kRecent = 64;  // Subproblems that are alike mostly lie this close.
   std::vector<Subpass> subpasses;
@@ -111,7 +111,7 @@ void PassPlan::add_stage(const Stage& stage) {
 // One sweep, if there is one that costs less than the two passes, or one that a test asks for.
 void PassPlan::add_both_gradients() {
   for (const Pass pass : {Pass::weight_gradient, Pass::input_gradient}) {
-    add_stages(one_gradient_of(problem_, pass), pass);
+    add_pass(one_gradient_of(problem_, pass), pass);
   }
   if (stages_.size() != 2 || stages_[1].size() != 1) return;  // It is empty, or was rewritten.
   if (has_no_positions(problem_, Pass::forward)) return;
@@ -122,6 +122,7 @@ void PassPlan::add_both_gradients() {
   if (!options_.family && estimate.cost.cycles() >= cycles()) return;
   stages_.clear();
   packed_bytes_ = held_bytes_ = 0;
+  fills_x_ = fills_weights_ = false;
   add_stage({{problem_, pass_}});
 }
 
@@ -186,8 +187,12 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
       bias = mapped_bias({read.bias, dtype}, subpass.channels, layout.groups * layout.channels);
       read.bias = bias.data();
     }
-    read.w = (Address(read.w, dtype) + subpass.w_offset).data;
     written.x = (Address(written.x, dtype) + subpass.x_offset).data;
+  }
+  if (job.pass == Pass::weight_gradient) {
+    written.w = (Address(written.w, dtype) + subpass.w_offset).data;
+  } else {
+    read.w = (Address(read.w, dtype) + subpass.w_offset).data;
   }
   if (subpass.exchanges_x_and_y) {
     read.x = read.y;
@@ -209,11 +214,17 @@ void PassPlan::run(const Operands& given, int threads, const PackedWeights* pack
   Operands operands = given;
   if (pass_ == Pass::bias_gradient)
     operands = {{.x = given.read.y, .y = given.read.y}, {.bias = given.written.bias}};
-  const bool writes_weights = pass_ != Pass::forward && pass_ != Pass::input_gradient;
-  if (writes_weights && has_no_positions(problem_, Pass::weight_gradient)) {
+  if (fills_x_ || fills_weights_) note("filled");
+  if (fills_x_) {
+    const ActivationStrides& strides =
+        pass_ == Pass::both_gradients ? problem_.x_gradient : problem_.x;
+    fill({x_layout(problem_, strides), operands.written.x}, {operands.read.bias, problem_.dtype},
+         Team(threads));
+  }
+  if (fills_weights_) {
     const WeightStrides& strides = pass_ == Pass::both_gradients ? problem_.w_gradient : problem_.w;
-    store_zeros({weight_layout(problem_, strides), operands.written.w});
-    store_zeros({bias_layout(problem_, problem_.out_channels), operands.written.bias});
+    fill({weight_layout(problem_, strides), operands.written.w}, {}, Team(threads));
+    fill({bias_layout(problem_, problem_.out_channels), operands.written.bias}, {}, Team(1));
   }
   const Team team = Team(threads).for_work(cycles());
   std::atomic<bool> finite{true};

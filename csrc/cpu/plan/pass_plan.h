@@ -9,8 +9,8 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/plan/input_gradient.h"
 #include "cpu/plan/planner.h"
+#include "cpu/plan/subproblem.h"
 
 namespace tileconv::cpu {
 
@@ -45,8 +45,8 @@ class PassPlan {
   };
 
   Job job_of(const Problem& problem, Pass pass) const;
-  void add_stages(const Problem& problem, Pass pass);
-  void add_stage(const Stage& stage);
+  void add_pass(const Problem& problem, Pass pass);
+  void add_stage(const std::vector<Subproblem>& stage);
   void add_both_gradients();
   double cycles() const;
   bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
@@ -57,6 +57,7 @@ class PassPlan {
   const Options options_;
   std::vector<std::vector<Subpass>> stages_;
   Index packed_bytes_ = 0, held_bytes_ = 0;
+  bool fills_x_ = false, fills_weights_ = false;  // Before the stages, which leave gaps there.
 };
 
 }  // namespace tileconv::cpu

@@ -21,6 +21,7 @@ bool allowed(const Method& method, const Job& job, const Options& options) {
 
 std::string words_for(VectorAxis vectors) {
   if (vectors == VectorAxis::channels) return "output channels";
+  if (vectors == VectorAxis::weights) return "weights";
   return vectors == VectorAxis::positions ? "positions" : "groups";
 }
 

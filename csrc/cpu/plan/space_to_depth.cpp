@@ -55,14 +55,14 @@ void phases_to_channels(Subproblem& result, int a) {
 
 }  // namespace
 
-Subproblem space_to_depth(const Problem& problem, Pass pass) {
-  Subproblem result{problem, pass, {.count = problem.groups * problem.in_channels}};
+Subproblem space_to_depth(const Subproblem& given) {
+  Subproblem result = given;
   // Planar tensors go from the outermost axis inwards, and interleaved ones the other way.
   for (const int a : {0, 1, 2, 1, 0}) phases_to_channels(result, a);
   for (Axis& axis : result.problem.axes) {
     // The stride is free, since no second output follows. This one keeps the next ones off the
     // input, and leaves one tap for each position.
-    if (pass != Pass::input_gradient || axis.output != 1 || axis.kernel == 1) continue;
+    if (given.pass != Pass::input_gradient || axis.output != 1 || axis.kernel == 1) continue;
     axis.stride = std::max((axis.kernel - 1) * axis.dilation + 1, axis.input + std::abs(axis.pad));
   }
   return result;

@@ -13,7 +13,7 @@ namespace tileconv::cpu {
 inline constexpr Index kThinChannels = 8;
 
 // The same pass, with channels for phases where the strides allow it and it pays.
-Subproblem space_to_depth(const Problem& problem, Pass pass);
+Subproblem space_to_depth(const Subproblem& given);
 
 // Whether all channels of a position, and of a tap, come right before those of the next one.
 bool interleaves_channels(const Problem& problem, int a);

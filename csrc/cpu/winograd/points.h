@@ -10,7 +10,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "cpu/driver/padding_regions.h"
 #include "cpu/winograd/tiles.h"
 
 namespace tileconv::cpu {

@@ -2,6 +2,7 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/simd/copy.h"
+#include "cpu/kernels/simd/dot_products.h"
 #include "cpu/kernels/simd/multiply.h"
 #include "cpu/kernels/simd/sliding_window.h"
 #include "cpu/kernels/simd/weight_stationary.h"
@@ -127,6 +128,7 @@ template <class T, class Stored>
 constexpr void add_format(Kernels& kernels, DType dtype) {
   kernels.load[static_cast<int>(dtype)] = kCopyKernels<T, Stored, T>;
   kernels.store[static_cast<int>(dtype)] = kCopyKernels<T, T, Stored>;
+  kernels.dot_products[static_cast<int>(dtype)] = dot_products<T, Stored>;
 }
 
 template <class T, int kCount = kSide - 1>

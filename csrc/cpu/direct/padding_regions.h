@@ -1,0 +1,21 @@
+// With a wide dilation or a tiny map, many taps read only padding: over half of them in an atrous
+// pyramid. Products with vectors across channels leave those terms out.
+#pragma once
+
+#include <vector>
+
+#include "cpu/driver/job.h"
+
+namespace tileconv::cpu {
+
+// What the remaining terms cost, as a share of all. 1 where leaving some out would not pay.
+double share_of_terms(const Job& job);
+
+// The taps, in the order of Halo::tap_offsets, come in equal runs. For each run, the outputs that
+// must take it into account. Empty if that is all outputs for every tap.
+std::vector<Box> reach_of_taps(const Job& job);
+
+// Boxes that cover these extents, so that each lies inside a tap's reach or outside it.
+std::vector<Box> padding_regions(const Coordinates& extents, const std::vector<Box>& reaches);
+
+}  // namespace tileconv::cpu
