@@ -28,6 +28,7 @@ constexpr const char* kVariants[] = {
     "run again",           "several chunks",           "shared weights",  "sliding window",
     "subproblems in turn", "subproblems side by side", "tap by tap",      "weight stationary",
     "weights in place",    "strips in place",          "strips staged",   "filled",
+    "gradient in place",
 };
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }

@@ -282,14 +282,36 @@ class DirectCorrelate::Worker {
 
   void store(Tile output, Range outputs) const {
     const Region whole = output_region(outputs);
-    if (!plan_.phases_apart()) return store_tile(job_.kernels, views_.output, whole, output);
+    if (!plan_.phases_apart() || volume(plan_.phases_) == 1)
+      return store_tile(job_.kernels, views_.output, whole, output);
+    // The phases of a row take the place of the groups, so that one copy interleaves them.
+    const Index phases = plan_.phases_[kWidth];
+    const Index width = views_.output.size[kWidth];
+    View view = views_.output;
+    view.group_stride = view.stride[kWidth];
+    view.stride[kWidth] *= phases;
+    output.layout.group_stride = output.layout.elements;
     Region region = whole;
-    for (const TapSet& set : plan_.tap_sets_) {
-      for (int a = 0; a < kCoordinates; ++a) {
-        region.runs[a] = {whole.runs[a].first + set.phase[a], task_.box.size[a], plan_.phases_[a]};
+    for (Index group = 0; group < task_.groups.size; ++group) {
+      view.data = views_.output.data + (task_.groups.begin + group) * views_.output.group_stride;
+      for (Index set = 0; set < std::ssize(plan_.tap_sets_); set += phases) {
+        for (int a = 0; a < kWidth; ++a) {
+          region.runs[a] = {whole.runs[a].first + plan_.tap_sets_[set].phase[a], task_.box.size[a],
+                            plan_.phases_[a]};
+        }
+        const Tile tile{output.layout, output.data + set * output.layout.elements +
+                                           group * plan_.output_.group_stride};
+        const Range row{task_.box.origin[kWidth], task_.box.size[kWidth]};
+        const Index complete = std::min(row.end(), width / phases) - row.begin;
+        view.size[kWidth] = ceil_div(width, phases);
+        region.groups = {0, phases};
+        region.runs[kWidth] = {row.begin, complete};
+        store_tile(job_.kernels, view, region, tile);
+        if (complete == row.size) continue;
+        region.groups.size = width % phases;
+        region.runs[kWidth] = {row.begin + complete, 1, 1, complete};
+        store_tile(job_.kernels, view, region, tile);
       }
-      store_tile(job_.kernels, views_.output, region, output);
-      output.data = output.data + output.layout.elements;
     }
   }
 

@@ -47,7 +47,13 @@ struct Tiling {
   const DirectTiles tiles{job,
                           {shares.groups.largest(), ic_block, std::min(outputs, kCachedOutputs)},
                           wanted_chunks(job, shares)};
-  const TileLayout output = tiles.output_layout(outputs);
+  // If one register tile reads whole positions, its steps pass through the tensor in order.
+  const bool output_in_place = job.vectors == VectorAxis::channels &&
+                               tiles.usable_in_place(job.correlation.output) &&
+                               job.correlation.output.groups * job.correlation.output.channels <=
+                                   job.kernels.tile_columns * job.kernels.lanes;
+  const TileLayout output = output_in_place ? TileLayout(job.blocking(), job.correlation.output)
+                                            : tiles.output_layout(outputs);
   const std::vector<Box> reaches = reach_of_taps(job);
 
   Reduction choose_shares() const {
@@ -84,10 +90,16 @@ class Reducer : public BoxReducer {
     if (columns_.empty()) list_columns(share.weights.layout);
     if (box.size != listed_size_) {
       listed_size_ = box.size;
-      fit_output_tile();
+      if (!tiling_.output_in_place) fit_output_tile();
       tiles_.list(box.size, output_.layout.stride, steps_);
     }
-    load_tile(kernels_, views_.output, box_region(share.groups, share.outputs, box), output_);
+    if (tiling_.output_in_place) {
+      note("gradient in place");
+      output_ = Tile{tiling_.output, views_.output.data}.from(share.groups.begin,
+                                                              share.outputs.begin, box.origin);
+    } else {
+      load_tile(kernels_, views_.output, box_region(share.groups, share.outputs, box), output_);
+    }
     if (share.bias.data) add_bias(share);
     const Blocking blocks = tiling_.job.blocking();
     const bool slides = tiles_.has_sliding_window();
