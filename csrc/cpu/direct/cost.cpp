@@ -85,8 +85,11 @@ Cost products_by_position(const Job& job, bool reduces) {
     return vectors * terms * (slowdown * kPositionsFma + 1 / in_box * kAddLanes);
   }
   const double load = correlation.axes[2].taps > 1 ? kUnalignedLoad : 1;
-  return vectors *
-         (terms * fma_slowdown(job, outputs, in_box, 1, load) * kPositionsFma + phases * kFinish);
+  // The steps take the taps of a channel in turn, so they gather weights that are interleaved.
+  const bool gathers = std::abs(correlation.weights.stride[0]) < correlation.taps();
+  return terms * (gathers ? 3 * kElement : 1 / real(2 * lanes) * kPackFromMemory) +
+         vectors * (terms * fma_slowdown(job, outputs, in_box, 1, load) * kPositionsFma +
+                    phases * kFinish);
 }
 
 // The smallest tile has every tap for a block of channels. With a huge kernel and few channels, its
