@@ -16,6 +16,7 @@ from statistics import geometric_mean, median
 import torch
 from tqdm import tqdm
 
+from layer_table import FAMILIES
 from processes import STEADY_HEAP, fresh_process
 from random_layers import describe, draw_layers
 from selection import Case, add_selection, positive, selected_cases
@@ -23,12 +24,8 @@ from tileconv import _C
 from timing import describe_machine, median_times
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
-CHOICES = [
-    {"family": family, "vectors": vectors}
-    for family, vectors in product(
-        ("direct", "depthwise", "winograd"), ("channels", "positions", "groups")
-    )
-]
+AXES = ("channels", "positions", "groups")
+CHOICES = [{"family": family, "vectors": axis} for family, axis in product(FAMILIES, AXES)]
 LANES = {"avx512": 16, "avx2": 8}  # The others have 4.
 # A method with so many times the least estimate can't win, and would take most of the time.
 HOPELESS = 6

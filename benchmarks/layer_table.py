@@ -12,6 +12,7 @@ from torch import Tensor
 
 TABLE = Path(__file__).with_name("conv_layers.csv")
 LAYOUTS = ("contiguous", "channels_last")
+FAMILIES = ("direct", "depthwise", "winograd")
 # Relative L2 error against float64.
 ERROR_BOUNDS = {
     torch.float32: 1e-5,

@@ -8,15 +8,14 @@ the bandwidth of memory and between caches, and waking the threads.
 """
 
 import argparse
-from collections.abc import Callable
-from functools import partial
 from statistics import geometric_mean
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 import tileconv
-from layer_table import read_layers
+from layer_table import FAMILIES, Layer, read_layers
 from processes import STEADY_HEAP, fresh_process
 from selection import Case, add_selection, positive, selected_cases
 from tileconv import _C
@@ -27,26 +26,31 @@ EFFICIENCY_THREADS, EFFICIENCY = 32, 0.7
 KEPT_MEGABYTES = 128
 
 
-def simulate(call: Callable[[], object], threads: int) -> tuple[float, float]:
-    """The seconds of all work, and of its schedule."""
+def simulate(layer: Layer, tensors: list[Tensor], threads: int) -> list[list[float]]:
+    """For the forward and the backward pass: the seconds of all work, and of its schedule."""
+    *leaves, upstream = tensors
     torch.set_num_threads(threads)
-    seen = _C.observe(call, simulates=True)
-    return seen.serial_seconds + seen.task_seconds, seen.serial_seconds + seen.schedule_seconds
+    outputs: list[Tensor] = []
+    forward = _C.observe(lambda: outputs.append(layer.forward(tileconv, leaves)), simulates=True)
+    backward = _C.observe(lambda: torch.autograd.grad(outputs, leaves, upstream), simulates=True)
+    return [
+        [seen.serial_seconds + seen.task_seconds, seen.serial_seconds + seen.schedule_seconds]
+        for seen in (forward, backward)
+    ]
 
 
 def measure(case: Case, rounds: int) -> tuple[float, float, float, str]:
     """One thread's seconds, the growth of the work, the efficiency, and the families that ran."""
     layer, layout = case
     torch.set_num_threads(1)
-    step = partial(layer.run, tileconv, layer.tensors(layout, torch.float32))
-    notes = " ".join(_C.observe(step).notes)
-    families = "+".join(name for name in ("direct", "depthwise", "winograd") if name in notes)
+    tensors = layer.tensors(layout, torch.float32)
+    notes = _C.observe(lambda: layer.run(tileconv, tensors)).notes
+    families = [name for name in FAMILIES if any(note.startswith(name) for note in notes)]
     counts = 1, WORK_THREADS, EFFICIENCY_THREADS
-    turns = [[simulate(step, threads) for threads in counts] for _ in range(rounds)]
-    # The least times, since any delay to one task lengthens the whole schedule.
-    alone = min(turn[0][0] for turn in turns)
-    work, schedule = min(turn[1][0] for turn in turns), min(turn[2][1] for turn in turns)
-    return alone, work / alone, alone / EFFICIENCY_THREADS / schedule, families
+    turns = [[simulate(layer, tensors, threads) for threads in counts] for _ in range(rounds)]
+    # Each pass's least time, since an interrupt in any one task lengthens the whole schedule.
+    (alone, _), (work, _), (_, schedule) = torch.tensor(turns).amin(0).sum(1).tolist()
+    return alone, work / alone, alone / EFFICIENCY_THREADS / schedule, "+".join(families)
 
 
 def kept_megabytes() -> float:
@@ -63,7 +67,7 @@ def kept_megabytes() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection(parser, wanted="/(resnet50|vgg16)/")
-    parser.add_argument("--rounds", type=positive, default=7, help="for each row")
+    parser.add_argument("--rounds", type=positive, default=15, help="for each row")
     parser.add_argument("--no-memory", action="store_true", help="the simulation alone")
     options = parser.parse_args()
     cases = selected_cases(parser, options)

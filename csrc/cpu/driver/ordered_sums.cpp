@@ -69,8 +69,11 @@ OrderedSums::OrderedSums(const Job& job, const Reduction& reduction)
   const Index positions = volume(job.correlation.extents());
   const Index bytes = whole_.elements * job.element_bytes();
   const Index weight_bytes = job.correlation.weights.elements() * job.element_bytes();
+  // Cutting interleaved groups would leave each task short runs of memory.
+  const Split& groups = reduction.groups;
   const Index for_groups_alone =
-      ceil_div(wanted_tasks(job.cycles), reduction.groups.finest_pieces());
+      ceil_div(wanted_tasks(job.cycles),
+               job.correlation.planar() ? groups.finest_pieces() : groups.pieces());
   const Index cheap =
       std::min(power_below(kCheapPartialBytes / bytes), power_above(for_groups_alone));
   const Index accurate = power_below(positions / kAccurateChunk);
