@@ -87,23 +87,26 @@ def test_a_forked_child_uses_all_its_threads():
 KEPT_SCRATCH = """
 import torch, tileconv
 
-# Winograd's tiles, partial sums and packed weights, and a kernel that makes any tile large.
-layers = [((16, 256, 14, 14), (256, 256, 3, 3)), ((16, 512, 7, 7), (2048, 512, 1, 1))]
-layers += [((64, 1, 100_000), (1, 1, 99_990))]
-for shapes in layers:
-    torch.set_num_threads(1)
-    input, weight = (torch.ones(shape, requires_grad=True) for shape in shapes)
-    convolve = tileconv.conv2d if input.dim() == 4 else tileconv.conv1d
-    torch.set_num_threads(64)
-    output = convolve(input, weight)
-    torch.autograd.grad(output, (input, weight), output)
-print(tileconv._C.held_scratch_bytes() / 2**20)
+def held_megabytes():
+    return tileconv._C.held_scratch_bytes() / 2**20
+
+# So long a kernel makes each thread's tiles large.
+input, weight = torch.ones(16, 1, 600_000), torch.ones(1, 1, 599_990)
+print(tileconv._C.plan("forward", input, weight).thread_bytes / 2**20)
+torch.set_num_threads(64)
+tileconv._C.observe(lambda: tileconv.conv1d(input, weight), simulates=True)
+print(held_megabytes())
+for _ in range(2):  # On few cores, a thread may find that others took all tasks.
+    tileconv.conv1d(input, weight)
+print(held_megabytes())
 """
 
 
 def test_a_large_team_keeps_little_scratch():
-    on_64 = float(output_of(*PYTHON, "-c", KEPT_SCRATCH))
-    assert 32 <= on_64 <= 128
+    used, kept_by_one, kept_by_all = map(float, output_of(*PYTHON, "-c", KEPT_SCRATCH).split())
+    assert used > 2 * 128 / 64
+    assert 0 < kept_by_one <= 128 / 64
+    assert kept_by_one < kept_by_all <= 128
 
 
 KEPT_RESULTS = """
