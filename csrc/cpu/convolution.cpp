@@ -1,5 +1,7 @@
 #include "cpu/convolution.h"
 
+#include <omp.h>
+
 #include <memory>
 #include <unordered_map>
 
@@ -67,9 +69,9 @@ Plan plan(const Problem& problem, Pass pass, const Options& options) {
 void run(const Problem& problem, Pass pass, const Operands& operands, const Options& options,
          int threads) {
   Trace* const trace = Trace::simulating();
-  const double start = trace != nullptr ? seconds_now() : 0;
+  const double start = trace != nullptr ? omp_get_wtime() : 0;
   kept_plan({problem, pass, options})->run(operands, threads);
-  if (trace != nullptr) trace->seen.serial_seconds += seconds_now() - start;
+  if (trace != nullptr) trace->seen.serial_seconds += omp_get_wtime() - start;
 }
 
 }  // namespace tileconv::cpu

@@ -81,36 +81,34 @@ bool keeps_busy(Index tasks, Index threads);
 // splits of the result: those leave the order of each sum, and so every bit, as it is.
 void share_out(Index threads, Index tasks, std::initializer_list<Split*> splits);
 
-// Likewise for the two sides of a product. A cut of one side stages the
-// other once more, so the quickest cuts are sought. Staging a row takes `row_cost` times as long as
-// staging a column. The last argument gives the tasks that some rows make with uncut columns, and
-// the rows of the largest.
+// Likewise for the two sides of a product. A cut of one side stages the other once more, so the
+// quickest cuts are sought. Staging a row takes `row_cost` times as long as staging a column. The
+// last argument gives the tasks that some rows make with whole columns, and the most rows of one.
 template <class Rows, class Measure>
 void share_out_product(Index threads, Rows& rows, Index row_cost, Split& columns,
                        Measure count_and_height) {
-  if (threads == 1) return;
   constexpr Index kStagingCost = 24;  // In products of a row and a column.
   constexpr Index kEnoughRounds = 8;
-  constexpr double kClearlyLess = 0.97;
-  // The more threads there are, the later is the last, by up to this much of a task.
-  const double lateness = std::min(0.25, static_cast<double>(threads - 2) / 64);
-  Index most_busy = 0;
-  double least_time = 0;
+  const Index enough = threads == 1 ? 0 : kEnoughRounds * threads;
+  if (count_and_height(rows).first * columns.pieces() >= enough) return;
+  constexpr Index kParts = 64, kClearlyLess = kParts - 2;
+  // The more threads there are, the later is the last, by up to a quarter of a task.
+  const Index lateness = std::min(threads - 2, kParts / 4);
+  Index most_busy = 0, least_time = 0;
   const Split planned = columns;
   for (Rows some = rows;; some.divide()) {
     const auto [count, height] = count_and_height(some);
     for (Split others = planned;; others.divide()) {
       const Index width = others.largest(), all = count * others.pieces();
       const Index task = height * width + kStagingCost * (height * row_cost + width);
-      const double time =
-          static_cast<double>(task) * (static_cast<double>(ceil_div(all, threads)) + lateness);
+      const Index time = task * (ceil_div(all, threads) * kParts + lateness);
       const Index busy = std::min(all, threads);
-      if (busy > most_busy || (busy == most_busy && time < kClearlyLess * least_time)) {
+      if (busy > most_busy || (busy == most_busy && time < least_time / kParts * kClearlyLess)) {
         std::tie(most_busy, least_time, rows, columns) = std::tie(busy, time, some, others);
       }
-      if (!others.divisible() || all >= kEnoughRounds * threads) break;
+      if (!others.divisible() || all >= enough) break;
     }
-    if (!some.divisible() || count * planned.pieces() >= kEnoughRounds * threads) return;
+    if (!some.divisible() || count * planned.pieces() >= enough) return;
   }
 }
 

@@ -28,15 +28,31 @@ Index power_below(Index n) {
 }
 Index power_above(Index n) { return power_below(2 * n - 1); }
 
-// The positions of the input that staging reads for each of the output's.
-Index inputs_per_output(const Job& job) {
+// With its shares cut finer, so that they keep these threads busy in so many chunks.
+Reduction shared_out(Reduction r, const Job& job, Index threads, Index chunks) {
   constexpr Index kMostOfAxis = 4;
-  Index count = 1;
+  Index input_cost = 1;  // The positions that staging reads for each of the output's.
   for (const Axis& axis : job.problem.axes) {
-    count *=
-        std::min({kMostOfAxis, axis.stride, job.correlation.planar() ? axis.input : axis.kernel});
+    const Index read = job.correlation.planar() ? axis.input : axis.kernel;
+    input_cost *= std::min({kMostOfAxis, axis.stride, read});
   }
-  return count;
+  share_out(threads, chunks * r.outputs.pieces() * r.inputs.pieces(), {&r.groups});
+  share_out_product(threads, r.inputs, input_cost, r.outputs, [&](const Split& inputs) {
+    return std::pair(chunks * r.groups.pieces() * inputs.pieces(), inputs.largest());
+  });
+  return r;
+}
+
+Index count_shares(const Reduction& r) {
+  return r.groups.pieces() * r.outputs.pieces() * r.inputs.pieces();
+}
+
+// Leaves the chunk in `task`.
+WeightShare take_share(const Reduction& r, Index& task) {
+  WeightShare share{.inputs = r.inputs[take_digit(task, r.inputs.pieces())]};
+  share.outputs = r.outputs[take_digit(task, r.outputs.pieces())];
+  share.groups = r.groups[take_digit(task, r.groups.pieces())];
+  return share;
 }
 
 }  // namespace
@@ -143,10 +159,7 @@ class OrderedSums::Worker {
 
   void run(Index task) {
     const Reduction& reduction = run_.reduction;
-    WeightShare share;
-    share.inputs = reduction.inputs[take_digit(task, reduction.inputs.pieces())];
-    share.outputs = reduction.outputs[take_digit(task, reduction.outputs.pieces())];
-    share.groups = reduction.groups[take_digit(task, reduction.groups.pieces())];
+    WeightShare share = take_share(reduction, task);
     const Index chunk = task;
     if (chunks_ > 1) {
       run_.locate(chunk, share);
@@ -191,15 +204,10 @@ void OrderedSums::merge_chunks(const Run& run, Team team) const {
                             first.data, vectors[task].size);
     });
   });
-  Split groups(run.weights.groups, job_.blocking().group_unit());
-  Split outputs(run.weights.channels, job_.blocking().channel_unit());
-  Split inputs(run.weights.size[0], lanes);
   const Team storing = team.for_bytes(elements * job_.element_bytes());
-  share_out(storing.working, 1, {&groups, &outputs, &inputs});
-  for_each_task(groups.pieces() * outputs.pieces() * inputs.pieces(), storing, [&](Index task) {
-    WeightShare share{.inputs = inputs[take_digit(task, inputs.pieces())]};
-    share.outputs = outputs[take_digit(task, outputs.pieces())];
-    share.groups = groups[task];
+  const Reduction stores = shared_out(reduction_, job_, storing.working, 1);
+  for_each_task(count_shares(stores), storing, [&](Index task) {
+    WeightShare share = take_share(stores, task);
     run.locate(0, share);
     run.store(share);
   });
@@ -208,15 +216,9 @@ void OrderedSums::merge_chunks(const Run& run, Team team) const {
 bool OrderedSums::run(const View& weights, const View& bias, Team team,
                       const MakeReducer& make) const {
   const Scratch shared(Scratch::Kind::shared, shared_sizes(), job_.kernels.dtype);
-  Reduction r = reduction_;
-  share_out(team.working, chunks_ * r.outputs.pieces() * r.inputs.pieces(), {&r.groups});
-  const auto tasks_of = [&](const Split& inputs) {
-    return chunks_ * r.groups.pieces() * inputs.pieces();
-  };
-  share_out_product(team.working, r.inputs, inputs_per_output(job_), r.outputs,
-                    [&](Split inputs) { return std::pair(tasks_of(inputs), inputs.largest()); });
+  Reduction r = shared_out(reduction_, job_, team.working, chunks_);
   Run run{job_.kernels, weights, bias, make, r, fit_to_shares(r), shared[0]};
-  run_tasks<Worker>(tasks_of(r.inputs) * r.outputs.pieces(), team, chunks_, run);
+  run_tasks<Worker>(chunks_ * count_shares(r), team, chunks_, run);
   if (run.finite && chunks_ > 1) merge_chunks(run, team);
   return run.finite;
 }

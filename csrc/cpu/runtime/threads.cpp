@@ -76,11 +76,9 @@ thread_local int simulated_team_size = 0;
 // Each thread runs its own stretch, so its preparation counts in its first task and its clearing up
 // in the last. Then the queue is played with those times.
 void simulate(Index tasks, int threads, int team_size, const Worker& worker, Observation& seen) {
-  const double start = seconds_now();
-  auto lap = [last = start]() mutable {
-    const double first = std::exchange(last, seconds_now());
-    return last - first;
-  };
+  const double start = omp_get_wtime();
+  double last = start;
+  const auto lap = [&last](double now = omp_get_wtime()) { return now - std::exchange(last, now); };
   std::vector<double> seconds(tasks);
   simulated_team_size = team_size;
   for (int thread = 0; thread < threads; ++thread) {
@@ -103,7 +101,7 @@ void simulate(Index tasks, int threads, int team_size, const Worker& worker, Obs
     seen.task_seconds += time;
   }
   seen.schedule_seconds += std::ranges::max(busy_until);
-  seen.serial_seconds -= seconds_now() - start;  // The pass adds its whole time.
+  seen.serial_seconds -= omp_get_wtime() - start;  // The pass adds its whole time.
 }
 
 }  // namespace

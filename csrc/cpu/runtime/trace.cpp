@@ -1,7 +1,6 @@
 #include "cpu/runtime/trace.h"
 
 #include <atomic>
-#include <chrono>
 #include <mutex>
 #include <stdexcept>
 
@@ -29,10 +28,6 @@ Trace::~Trace() {
 
 Trace* Trace::noting() { return noting_trace.load(std::memory_order_acquire); }
 Trace* Trace::simulating() { return simulating_trace; }
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 void note(const char* what) {
   if (Trace::noting() == nullptr) return;

@@ -30,8 +30,6 @@ struct Trace {
   Observation seen;
 };
 
-double seconds_now();
-
 // Says that a method or a variant runs. Without a Trace, it costs a call.
 void note(const char* what);
 
