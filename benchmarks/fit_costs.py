@@ -24,7 +24,7 @@ from tileconv import _C
 from timing import describe_machine, median_times
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
-AXES = ("channels", "positions", "groups")
+AXES = ("channels", "positions", "groups", "weights")
 CHOICES = [{"family": family, "vectors": axis} for family, axis in product(FAMILIES, AXES)]
 LANES = {"avx512": 16, "avx2": 8}  # The others have 4.
 # A method with so many times the least estimate can't win, and would take most of the time.
