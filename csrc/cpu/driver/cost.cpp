@@ -1,6 +1,7 @@
 #include "cpu/driver/cost.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace tileconv::cpu {
 namespace {
@@ -10,6 +11,11 @@ constexpr Rate kTranspose{"transpose", 7};
 constexpr Rate kInterleave{"interleave", 5};
 // For each row of a planar tile.
 constexpr Rate kRow{"row", 4};
+
+// Channels that fill only a quarter of a vector are copied one by one.
+bool is_scattered(const Job& job, const TensorLayout& tensor) {
+  return 4 * tensor.groups * tensor.channels <= job.kernels.lanes;
+}
 
 }  // namespace
 
@@ -40,7 +46,12 @@ double channel_blocks(const Job& job, const TensorLayout& tensor) {
 Cost move_planes(const Job& job, const TensorLayout& tensor, Index step) {
   const double elements = real(tensor.groups * tensor.channels);
   const double vectors = elements / real(job.kernels.lanes);
-  if (tensor.channels_last()) return vectors < 1 ? elements * kElement : vectors * kTranspose;
+  if (tensor.channels_last()) {
+    if (vectors >= 1) return vectors * kTranspose;
+    if (step > 1) return elements * kElement;
+    if (std::has_single_bit(static_cast<unsigned>(elements))) return vectors * kInterleave;
+    return is_scattered(job, tensor) ? elements * kElement : kTranspose;
+  }
   const double rows = elements / real(std::max<Index>(1, tensor.size[kWidth]));
   return rows * kRow + (step > 1 ? elements * kElement : vectors * kCopy);
 }
@@ -49,6 +60,7 @@ Cost move_blocks(const Job& job, const TensorLayout& tensor, Index step) {
   const Index lanes = job.kernels.lanes;
   const double vectors = group_blocks(job) * channel_blocks(job, tensor);
   if (tensor.channels_last()) {
+    if (is_scattered(job, tensor)) return real(tensor.groups * tensor.channels) * kElement;
     if (job.vectors != VectorAxis::groups || tensor.channels == 1) return vectors * kCopy;
     return vectors * (tensor.channels < lanes ? kInterleave : kTranspose);
   }
