@@ -66,7 +66,7 @@ TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
 }
 
 template <class T, bool kLanesInA, int kRows, int kColumns>
-void multiply_tile(const Product& product, Index first_row, Index first_column) {
+TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;
   const Line* rows = product.rows + first_row;
   const Line* columns = product.columns + first_column;
@@ -149,20 +149,38 @@ void multiply_tile(const Product& product, Index first_row, Index first_column) 
   }
 }
 
-using TileKernel = void (*)(const Product&, Index, Index);
+// Rows and columns that register tiles of one shape cover.
+struct Panel {
+  Index first_row, end_row, first_column, end_column;
+};
+
+// A call for each tile would take as long as several steps.
+template <class T, bool kLanesInA, int kRows, int kColumns>
+void multiply_panel(const Product& given, const Panel& given_panel) {
+  const Product product = given;  // Stores could alias the originals.
+  const Panel panel = given_panel;
+  for (Index r = panel.first_row; r < panel.end_row; r += kRows) {
+    for (Index j = panel.first_column; j < panel.end_column; j += kColumns) {
+      multiply_tile<T, kLanesInA, kRows, kColumns>(product, r, j);
+    }
+  }
+}
+
+using PanelKernel = void (*)(const Product&, const Panel&);
 
 template <class T, bool kLanesInA, int kRows, int kColumns>
-constexpr TileKernel tile_kernel_or_null() {
+constexpr PanelKernel panel_kernel_or_null() {
   if constexpr (tile_fits(kRows, kColumns) && (!kLanesInA || kColumns <= kTileColumns)) {
-    return multiply_tile<T, kLanesInA, kRows, kColumns>;
+    return multiply_panel<T, kLanesInA, kRows, kColumns>;
   }
   return nullptr;
 }
 
 template <class T, bool kLanesInA, int... kIndex>
-TileKernel tile_kernel(Index rows, Index columns, std::integer_sequence<int, kIndex...> /*all*/) {
-  static constexpr TileKernel kTable[] = {
-      tile_kernel_or_null<T, kLanesInA, kIndex / kMaxTileSide + 1, kIndex % kMaxTileSide + 1>()...};
+PanelKernel panel_kernel(Index rows, Index columns, std::integer_sequence<int, kIndex...> /*all*/) {
+  static constexpr PanelKernel kTable[] = {
+      panel_kernel_or_null<T, kLanesInA, kIndex / kMaxTileSide + 1,
+                           kIndex % kMaxTileSide + 1>()...};
   return kTable[(rows - 1) * kMaxTileSide + columns - 1];
 }
 
@@ -171,13 +189,17 @@ TileKernel tile_kernel(Index rows, Index columns, std::integer_sequence<int, kIn
 struct EvenPieces {
   Index size;        // Of the longer pieces, which come first.
   Index longer_end;  // Where they end.
-  TILECONV_INLINE EvenPieces(Index length, Index most) : size(length), longer_end(most) {
+  TILECONV_INLINE EvenPieces(Index length, Index most) : size(length), longer_end(length) {
     if (length <= most) return;
     const Index count = (length + most - 1) / most;
     size = (length + count - 1) / count;
     longer_end = (length - count * (size - 1)) * size;
   }
   TILECONV_INLINE Index at(Index position) const { return position < longer_end ? size : size - 1; }
+  // Where the pieces that are as long as the one at `position` end.
+  TILECONV_INLINE Index end_of_equals(Index position, Index length) const {
+    return position < longer_end ? longer_end : length;
+  }
 };
 
 template <class T, bool kLanesInA>
@@ -192,17 +214,14 @@ void multiply_block(const Product& product) {
   }
   const EvenPieces columns(column_count, most_columns);
   const EvenPieces rows(row_count, longest_side_beside(columns.size));
-  const auto run_tile = [&](Index r, Index j) {
-    constexpr std::make_integer_sequence<int, kMaxTileSide * kMaxTileSide> kAll;
-    tile_kernel<T, kLanesInA>(rows.at(r), columns.at(j), kAll)(product, r, j);
-  };
-  if (product.step_count * column_count * kVectorBytes <= kResidentBytes) {
-    for (Index r = 0; r < row_count; r += rows.at(r)) {
-      for (Index j = 0; j < column_count; j += columns.at(j)) run_tile(r, j);
-    }
-  } else {
-    for (Index j = 0; j < column_count; j += columns.at(j)) {
-      for (Index r = 0; r < row_count; r += rows.at(r)) run_tile(r, j);
+  const bool resident = product.step_count * column_count * kVectorBytes <= kResidentBytes;
+  for (Index j = 0, end_column = 0; j < column_count; j = end_column) {
+    end_column = resident ? columns.end_of_equals(j, column_count) : j + columns.at(j);
+    for (Index r = 0, end_row = 0; r < row_count; r = end_row) {
+      end_row = rows.end_of_equals(r, row_count);
+      constexpr std::make_integer_sequence<int, kMaxTileSide * kMaxTileSide> kAll;
+      panel_kernel<T, kLanesInA>(rows.at(r), columns.at(j), kAll)(product,
+                                                                  {r, end_row, j, end_column});
     }
   }
 }
