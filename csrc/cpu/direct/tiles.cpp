@@ -118,14 +118,14 @@ TileLayout DirectTiles::lay_out_input() const {
     return {broadcast ? Blocking{} : job_.blocking(), job_.correlation.input};
   }
   return {input_blocking(job_), contents_.groups,   contents_.inputs,
-          halo_.size(),         job_.kernels.dtype, job_.by_position() ? job_.kernels.lanes : 0};
+          staged_size(),        job_.kernels.dtype, job_.by_position() ? job_.kernels.lanes : 0};
 }
 
 TileLayout DirectTiles::output_layout(Index channels) const {
   const Kernels& kernels = job_.kernels;
   if (job_.by_position()) {
     return {job_.blocking(), contents_.groups, channels,
-            halo_.size(),    kernels.dtype,    kernels.lanes};
+            staged_size(),   kernels.dtype,    kernels.lanes};
   }
   const Coordinates size = scaled(grid_.largest(), job_.correlation.phase_counts());
   return {job_.blocking(), contents_.groups, channels, size, kernels.dtype};
@@ -142,6 +142,17 @@ bool DirectTiles::usable_in_place(const TensorLayout& tensor) const {
   }
   return tensor.stride[kWidth] == 1 && tensor.size[kWidth] % lanes == 0 && width_unit_ == lanes &&
          job_.correlation.axes[2].phase_count() == 1;
+}
+
+// Rows of whole vectors begin at a whole vector, which keeps the sums and some taps aligned.
+Coordinates DirectTiles::staged_size() const {
+  constexpr Index kLeastVectors = 4;  // Shorter rows would grow too much.
+  const Index lanes = job_.kernels.lanes, width = grid_.largest()[kWidth];
+  Coordinates size = halo_.size();
+  if (job_.by_position() && width % lanes == 0 && width >= kLeastVectors * lanes) {
+    size[kWidth] = round_up(size[kWidth], lanes);
+  }
+  return size;
 }
 
 Tile DirectTiles::stage_input(const View& input, Range groups, Range channels, const Box& box,

@@ -64,6 +64,7 @@ class DirectTiles {
   Index choose_width_unit() const;
   Grid choose_grid(Index wanted_boxes) const;
   bool can_read_in_place() const;
+  Coordinates staged_size() const;
   TileLayout lay_out_input() const;
 
   const Job& job_;
