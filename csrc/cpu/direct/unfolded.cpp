@@ -37,6 +37,11 @@ bool windows_tile(const Axis& axis) {
          (axis.output == 1 || axis.stride == axis.kernel);
 }
 
+// Few rows of weights at a time stream best, but many positions have many sums to reload.
+Index steps_of_input_gradient(const Job& job) {
+  return kOcBlock * std::clamp<Index>(volume(job.correlation.input.size) / 16, 1, 6);
+}
+
 Split split_outputs(const Job& job, const Unfolding& unfolding) {
   const Index staged = kStagedWeightBytes / (unfolding.pitch() * job.element_bytes());
   return {job.problem.out_channels, kOcBlock,
@@ -79,7 +84,8 @@ class Unfolded final : public Driver {
 
   BufferSizes thread_sizes() const {
     const Index positions = volume(grid_.largest());
-    const Index staged = job_.pass == Pass::weight_gradient ? outputs_.largest() : kOcBlock;
+    const Index staged =
+        job_.pass == Pass::weight_gradient ? outputs_.largest() : steps_of_input_gradient(job_);
     return {positions * unfolding_.pitch(), positions * output_pitch_,
             job_.pass == Pass::forward ? 0 : staged * unfolding_.pitch(), output_pitch_};
   }
@@ -140,19 +146,20 @@ class Unfolded::Worker {
 
   void input_gradient(const Box& strip, const Box& box) {
     const Index positions = volume(box.size);
+    const Index oc_block = steps_of_input_gradient(job_);
     const bool in_place = lies_in_vectors(strip);
     if (read_.bias != nullptr) {
       unfolding_.copy(Direction::load, bias_like(x_, read_.bias), group_, strip, box,
                       scratch_[kRows]);
     }
-    if (!in_place) zero_elements(scratch_[kWeights], kOcBlock * unfolding_.pitch());
+    if (!in_place) zero_elements(scratch_[kWeights], oc_block * unfolding_.pitch());
     list(rows_, positions, {plan_.output_pitch_, unfolding_.pitch()});
-    list(steps_, kOcBlock, {1, in_place ? w_.channel_stride : unfolding_.pitch()});
+    list(steps_, oc_block, {1, in_place ? w_.channel_stride : unfolding_.pitch()});
     const Range all{0, problem_.out_channels};
     for (Index piece = 0; piece < plan_.outputs_.pieces(); ++piece) {
       const Range outputs = plan_.outputs_[piece];
       load_outputs(y_, outputs, box);
-      for_each_block(outputs, kOcBlock, [&](Range block) {
+      for_each_block(outputs, oc_block, [&](Range block) {
         if (!in_place) copy_weights(Direction::load, block, strip);
         multiply(
             {.a = (scratch_[kOutputs] + (block.begin - outputs.begin)).data,
@@ -161,7 +168,7 @@ class Unfolded::Worker {
              .row_count = positions,
              .step_count = block.size,
              .start = block.begin == 0 && read_.bias == nullptr ? Start::zero : Start::previous,
-             .prefetch = prefetch(next_block(block, kOcBlock, all, {}), strip, positions)},
+             .prefetch = prefetch(next_block(block, oc_block, all, {}), strip, positions)},
             strip);
       });
     }
@@ -313,7 +320,9 @@ std::optional<Estimate> estimate_unfolded(const Job& job) {
     const double rows = real(round_up(p.out_channels, job.kernels.tile_rows));
     each_strip = each_strip + positions * (rows * vectors * kDotFma + outputs * kSumOfLanes);
   } else {
-    const double sums = job.pass == Pass::input_gradient ? positions * outputs / kOcBlock : outputs;
+    const double sums = job.pass == Pass::input_gradient
+                            ? positions * outputs / real(steps_of_input_gradient(job))
+                            : outputs;
     each_strip = each_strip +
                  positions * outputs * vectors * fma_slowdown(job, outputs, vectors) * kStripFma +
                  sums * vectors * kFinish + positions / real(p.groups) * move_blocks(job, y, 1);

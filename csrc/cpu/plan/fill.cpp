@@ -41,6 +41,11 @@ Index fill_box(std::span<const FillAxis> axes, Index count, Address to, Address 
 
 }  // namespace
 
+double fill_cycles(const TensorLayout& tensor) {
+  return static_cast<double>(tensor.elements()) * static_cast<double>(element_bytes(tensor.dtype)) *
+         kCyclesPerByte;
+}
+
 void fill(const View& view, Address bias, Team team) {
   if (!view.data || view.elements() == 0) return;
   const double zero = 0;  // In every type.
@@ -52,8 +57,7 @@ void fill(const View& view, Address bias, Team team) {
   std::erase_if(axes, [](const FillAxis& axis) { return axis.size == 1; });
   if (axes.empty()) axes.push_back({1, 1, 0});
   std::ranges::sort(axes, std::ranges::greater{}, &FillAxis::stride);
-  team = team.for_work(static_cast<double>(view.elements() * element_bytes(view.dtype)) *
-                       kCyclesPerByte);
+  team = team.for_work(fill_cycles(view));
   const Index tasks = std::min<Index>(team.working, axes[0].size);
   for_each_task(tasks, team, [&](Index task) {
     const Range range = even_piece(axes[0].size, tasks, task);

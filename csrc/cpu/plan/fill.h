@@ -8,5 +8,6 @@ namespace tileconv::cpu {
 
 // Sets each element to its channel's bias, or to zero if that is null.
 void fill(const View& view, Address bias, Team team);
+double fill_cycles(const TensorLayout& tensor);
 
 }  // namespace tileconv::cpu

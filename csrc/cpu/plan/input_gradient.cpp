@@ -165,17 +165,20 @@ Rewrite cut_into_phases(const Subproblem& whole) {
 
 }  // namespace
 
-Rewrite rewrite_input_gradient(const Subproblem& given) {
+std::vector<Rewrite> rewrites_of_input_gradient(const Subproblem& given) {
   const Subproblem whole = space_to_depth(given);
   const Problem& problem = whole.problem;
-  const bool has_segments = std::ranges::any_of(
-      problem.axes, [](const Axis& axis) { return segment_length(axis) < axis.input; });
+  std::vector<Rewrite> rewrites;
+  std::vector<Subproblem> segments = cut_into_segments(whole);
   // If space_to_depth has made channels, there are enough, and runs count on the original ones.
-  if (!has_segments && problem.in_channels == given.problem.in_channels && runs_pay(problem)) {
-    return {cut_into_runs(whole)};
+  if (segments.size() == 1 && problem.in_channels == given.problem.in_channels &&
+      runs_pay(problem)) {
+    rewrites.push_back({cut_into_runs(whole)});
   }
-  if (phase_count(problem) > kMostPhases) return cut_into_phases(whole);
-  return {cut_into_segments(whole)};
+  if (phase_count(problem) <= kMostPhases) rewrites.push_back({std::move(segments)});
+  if (phase_count(problem) > std::min(kMostPhases, 2 * problem.taps()))
+    rewrites.push_back(cut_into_phases(whole));
+  return rewrites;
 }
 
 }  // namespace tileconv::cpu

@@ -5,7 +5,8 @@
 
 namespace tileconv::cpu {
 
-// It has no more subproblems than a small multiple of the weights.
-Rewrite rewrite_input_gradient(const Subproblem& given);
+// At least one, for the cost model to choose from. None has more subproblems than a small multiple
+// of the weights.
+std::vector<Rewrite> rewrites_of_input_gradient(const Subproblem& given);
 
 }  // namespace tileconv::cpu

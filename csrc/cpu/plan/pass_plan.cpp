@@ -72,9 +72,24 @@ void PassPlan::add_pass(const Problem& problem, Pass pass) {
   for (int a = 0; a < kAxes; ++a) drop_dead_taps(whole, a);
   fills_weights_ |= pass == Pass::weight_gradient && whole.problem.taps() < problem.taps();
   if (pass != Pass::input_gradient) return add_stage({space_to_depth(whole)});
-  const Rewrite rewrite = rewrite_input_gradient(whole);
+  const std::vector<Rewrite> rewrites = rewrites_of_input_gradient(whole);
+  const Rewrite& rewrite =
+      rewrites.size() == 1 ? rewrites[0]
+                           : *std::ranges::min_element(
+                                 rewrites, {}, [&](const Rewrite& one) { return cycles_of(one); });
   fills_x_ = rewrite.leaves_gaps;
   add_stage(rewrite.subproblems);
+}
+
+// A typical subproblem stands for all.
+double PassPlan::cycles_of(const Rewrite& rewrite) const {
+  constexpr double kSubproblemCycles = 5000;
+  const auto& subs = rewrite.subproblems;
+  double cycles = rewrite.leaves_gaps ? fill_cycles(x_layout(problem_, problem_.x)) : 0;
+  if (subs.empty()) return cycles;
+  const Subproblem& typical = subs[subs.size() / 2];
+  const Candidate best = rank_methods(job_of(typical.problem, typical.pass), options_).front();
+  return cycles + real(std::ssize(subs)) * (best.estimate.cost.cycles() + kSubproblemCycles);
 }
 
 void PassPlan::add_stage(const std::vector<Subproblem>& stage) {

@@ -46,6 +46,7 @@ class PassPlan {
 
   Job job_of(const Problem& problem, Pass pass) const;
   void add_pass(const Problem& problem, Pass pass);
+  double cycles_of(const Rewrite& rewrite) const;
   void add_stage(const std::vector<Subproblem>& stage);
   void add_both_gradients();
   double cycles() const;
