@@ -49,7 +49,10 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 SWEEPS = [
+    ("pointwise sweep", Case((8, 16, 56, 56), (96, 16, 1, 1))),
+    ("pointwise sweep", Case((8, 144, 56, 56), (24, 144, 1, 1))),
     ("depthwise sweep", Case((4, 48, 41, 41), (48, 1, 3, 3), 1, 1, groups=48)),
+    ("depthwise sweep", Case((4, 48, 40, 40), (48, 1, 3, 3), 2, 1, groups=48)),
     ("depthwise sweep", Case((4, 96, 14, 14), (96, 1, 7, 7), 1, 3, groups=96)),
 ]
 # How the notes of _C.observe begin.
@@ -148,7 +151,7 @@ def test_both_gradients_come_from_one_sweep(sweep, case, layout):
 
     def methods_for(wanted):
         seen = _C.observe(lambda: torch.autograd.grad(output, wanted, upstream, retain_graph=True))
-        return [note for note in seen.notes if note.startswith(METHODS)]
+        return [note.split(" across ")[0] for note in seen.notes if note.startswith(METHODS)]
 
     assert methods_for(tensors) == [sweep]
     assert sweep not in methods_for(tensors[:1]) + methods_for(tensors[1:])

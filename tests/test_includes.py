@@ -14,7 +14,7 @@ ROWS = [
     ["cpu/kernels", "cpu/kernels/simd"],
     ["cpu/tile"],
     ["cpu/driver"],
-    ["cpu/direct", "cpu/winograd"],
+    ["cpu/direct", "cpu/depthwise", "cpu/winograd"],
     ["cpu/plan"],
     ["cpu"],
     ["aten"],

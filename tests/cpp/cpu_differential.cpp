@@ -22,13 +22,15 @@ namespace {
 
 // Fewer cases might miss a method or a variant by chance.
 constexpr Index kCasesToReachAll = 5000;
+constexpr Index kCasesForOneStreamed = 1201;
 // What the drivers and kernels note, beside the name of their method.
 constexpr const char* kVariants[] = {
-    "carried sums",        "input in place",           "output in place", "padding regions",
-    "run again",           "several chunks",           "shared weights",  "sliding window",
-    "subproblems in turn", "subproblems side by side", "tap by tap",      "weight stationary",
-    "weights in place",    "strips in place",          "strips staged",   "filled",
-    "gradient in place",
+    "carried sums",        "input in place",           "output in place",     "padding regions",
+    "run again",           "several chunks",           "shared weights",      "sliding window",
+    "subproblems in turn", "subproblems side by side", "tap by tap",          "weight stationary",
+    "weights in place",    "strips in place",          "strips staged",       "filled",
+    "gradient in place",   "stencil in place",         "stencil staged",      "sweep in place",
+    "sweep staged",        "sums across inputs",       "sums across outputs",
 };
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
@@ -93,17 +95,48 @@ void check_both_gradients(Random& random, const Problem& p, cpu::Options options
   x_gradient.check(c.values, c.bound, false);
 }
 
-Problem depthwise_with_unit_strides(Random& random, Problem problem) {
-  problem.in_channels = problem.out_channels = 1;
-  for (Axis& axis : problem.axes) {
-    const Index kernel = axis.input > 1 ? std::max<Index>(2, axis.kernel) : 1;
-    const Index halo = (kernel - 1) * axis.dilation;
-    const Index pad = random.pick<Index>({0, halo, kernel / 2 * axis.dilation, axis.pad});
-    const Index output = axis.input - random.pick<Index>({0, 0, 0, 1, 2, halo});
-    axis = {axis.input, std::max<Index>(1, output), kernel, 1, axis.dilation, pad};
+// Few random problems are pointwise or depthwise, as the sweeps and the stencils need.
+void check_thin(Random& random, cpu::Options options, double most_work, std::string& description) {
+  using enum cpu::VectorAxis;
+  const bool pointwise = random.one_in(3);
+  options.family = pointwise ? Family::direct : Family::depthwise;
+  options.vectors = random.pick({positions, pointwise ? channels : groups});
+  Problem problem;
+  do {
+    problem = random_shape(random);
+    if (!pointwise) problem.groups *= std::max<Index>(1, std::exchange(problem.in_channels, 1));
+    (pointwise ? problem.groups : problem.out_channels) = 1;
+    for (Axis& axis : problem.axes) {
+      if (pointwise) axis = {.input = axis.input, .output = axis.input};
+    }
+  } while (work_of(problem) > most_work);
+  for (const Pass pass : {Pass::forward, Pass::input_gradient, Pass::weight_gradient}) {
+    lay_out_randomly(random, problem, pass);
+    description +=
+        "then pass " + std::to_string(static_cast<int>(pass)) + " of " + describe(problem) + "\n";
+    if (!pointwise) check_case(random, problem, pass, options, false);
   }
-  lay_out_randomly(random, problem, Pass::weight_gradient);
-  return problem;
+  check_both_gradients(random, problem, options);
+}
+
+// Random problems are too small for a result to be streamed past the caches.
+void check_streamed(Random& random, Index variant, const cpu::Trace& trace) {
+  constexpr Index kGroups = 48, kWidth = 200;
+  const Index height = random.pick({146, 148}), stride = variant / 2 % 2 + 1;
+  Problem problem{.rank = 2, .batch = 3, .groups = kGroups, .w = {3, 3, 3, {0, 0, 1}}};
+  problem.axes[1] = {.input = height, .output = height};
+  problem.axes[2] = {kWidth * stride, kWidth, 3, stride, 1, 1};
+  const auto strides = [&](Index width) -> ActivationStrides {
+    if (variant % 2 == 0) return {kGroups * height * width, height * width, {0, width, 1}};
+    return {kGroups * height * width, 1, {0, width * kGroups, kGroups}};
+  };
+  problem.x = strides(kWidth * stride);
+  problem.y = strides(kWidth);
+  const cpu::Options options{.family = Family::depthwise, .vectors = cpu::VectorAxis::groups};
+  check_case(random, problem, Pass::forward, options, false);
+  check_both_gradients(random, problem, options);
+  if (cpu::default_isa() == "avx512" && !trace.seen.notes.contains("streamed"))
+    throw std::runtime_error("nothing was streamed");
 }
 
 std::string current_case;
@@ -164,11 +197,12 @@ int run_cases(Index count, Index first_seed) {
     const cpu::Trace trace;
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
+      if (random.one_in(8)) check_thin(random, options, most_work, current_case);
+      if ((seed + 1) % kCasesForOneStreamed == 0)
+        check_streamed(random, seed / kCasesForOneStreamed, trace);
       if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
-        if (plan.family == Family::depthwise)
-          problem = depthwise_with_unit_strides(random, problem);
-        current_case += "then both gradients of " + describe(problem) + "\n";
-        if (work_of(problem) <= most_work) check_both_gradients(random, problem, options);
+        current_case += "then both gradients\n";
+        check_both_gradients(random, problem, options);
       }
     } catch (const std::runtime_error& error) {
       ++failures;

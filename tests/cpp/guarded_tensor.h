@@ -62,7 +62,9 @@ class GuardedTensor {
     mprotect(mapping_ + page, open_bytes, PROT_READ | PROT_WRITE);
     // qemu's AVX2 faults on lanes that a load masks off, which no real CPU does.
     static const bool readable_end = std::getenv("READABLE_END_GUARD") != nullptr;
-    if (readable_end) mprotect(mapping_ + page + open_bytes, page, PROT_READ);
+    for (const Index guard : {Index{0}, page + open_bytes}) {
+      if (readable_end) mprotect(mapping_ + guard, page, PROT_READ);
+    }
     first_ = mapping_ + page + (guard_end ? open_bytes - bytes() : 0);
     clear();
   }

@@ -57,7 +57,10 @@ Cost products_in_blocks(const Job& job, bool reduces) {
   const double rows = reduces ? std::max(1.0, terms) : positions;
   const bool slides =
       job.vectors == VectorAxis::groups && outputs == 1 && correlation.axes[2].dense();
-  const double row_load = job.vectors == VectorAxis::channels ? kBroadcastLoad : 1;
+  // A lone column's rows stream from L2.
+  const double row_load = job.vectors == VectorAxis::channels ? kBroadcastLoad
+                          : outputs == 1                      ? kStreamedLoad
+                                                              : 1;
   const Cost fma = slides ? kSlidingFma : fma_slowdown(job, rows, outputs, row_load) * kFma;
   return positions * terms * share_of_terms(job) * fma +
          rows * real(volume(correlation.phase_counts())) * kFinish + terms * kPackFromMemory;

@@ -6,7 +6,7 @@
 
 namespace tileconv::cpu {
 
-extern const Implementation kDirectCorrelate, kDirectReduce, kDepthwiseSweep;
+extern const Implementation kDirectCorrelate, kDirectReduce, kPointwiseSweep;
 extern const Implementation kUnfolded;
 
 // The parts of their estimates. `reduces` is for a weight gradient.

@@ -172,7 +172,7 @@ class OrderedSums::Worker {
     } else {
       share.bias.data = {};
     }
-    const Range boxes = even_piece(reduction.boxes, chunks_, chunk);
+    const Range boxes = share.boxes = even_piece(reduction.boxes, chunks_, chunk);
     for (Index box = boxes.begin; box < boxes.end() && run_.finite; ++box) {
       const Start start = box == boxes.begin ? Start::zero : Start::previous;
       if (!reducer_->add(box, share, start)) run_.finite = false;

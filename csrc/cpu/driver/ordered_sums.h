@@ -15,6 +15,7 @@ namespace tileconv::cpu {
 
 struct WeightShare {
   Range groups, outputs, inputs;
+  Range boxes;   // Of its chunk.
   Tile weights;  // Begins at the share.
   Tile bias;     // Null, unless this share also sums the bias gradient.
 };

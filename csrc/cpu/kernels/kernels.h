@@ -48,6 +48,13 @@ struct Prefetch {
   Index rate = 0;
 };
 inline constexpr Index kPrefetchPeriod = 4096;
+inline constexpr Index kFmasOfCopy = 8;  // What copying a vector counts for.
+
+// How a kernel deals with memory. It changes no result.
+struct Traffic {
+  Prefetch* prefetch = nullptr;
+  bool streams = false;  // Whole cache lines of the result are written past the caches.
+};
 
 struct Product {
   const void* a = nullptr;
@@ -89,7 +96,7 @@ struct CopyAxis {
   Index size = 1, from = 0, to = 0;
 };
 inline constexpr int kCopyAxes = 4;
-using CopyKernel = void (*)(const void* from, void* to, const CopyAxis* axes);
+using CopyKernel = void (*)(const void* from, void* to, const CopyAxis* axes, Traffic traffic);
 
 struct CopyKernels {
   CopyKernel rows;        // The last axis is contiguous on both sides.
@@ -121,6 +128,8 @@ struct TransformKernels {
   bool (*contract)(const Transform&);  // The adjoint. False if a result is NaN or infinite.
 };
 
+struct StencilKernels;  // See stencil.h.
+
 struct Kernels {
   DType dtype;  // The compute type.
   Index lanes;
@@ -140,6 +149,7 @@ struct Kernels {
   void (*expand_input)(const Transform&);
   TransformKernels output_transforms[kSide];  // By the side of the square, from 2 up.
   TransformKernels weight_transforms[kSide];
+  const StencilKernels* stencils;
   double (*spin_fma)(Index rounds);  // Does nothing but multiply and add. Returns the FLOP count.
 };
 

@@ -1,5 +1,6 @@
 #include "cpu/plan/methods.h"
 
+#include "cpu/depthwise/depthwise.h"
 #include "cpu/direct/direct.h"
 #include "cpu/winograd/winograd.h"
 
@@ -12,19 +13,26 @@ std::span<const Method> methods() {
   constexpr bool kLeaks = true, kSpreads = true;
   // clang-format off
   static const Method kMethods[] = {
-      {"direct across channels",         direct,    correlate, channels,  kDirectCorrelate},
-      {"direct across positions",        direct,    correlate, positions, kDirectCorrelate},
-      {"direct sums across channels",    direct,    reduce,    channels,  kDirectReduce},
-      {"direct sums across positions",   direct,    reduce,    positions, kDirectReduce, !kLeaks, kSpreads},
-      {"direct across weights",          direct,    correlate, weights,   kUnfolded},
-      {"direct sums across weights",     direct,    reduce,    weights,   kUnfolded},
-      {"depthwise",                      depthwise, correlate, groups,    kDirectCorrelate},
-      {"depthwise sums",                 depthwise, reduce,    groups,    kDirectReduce},
-      {"depthwise sweep",                depthwise, sweep,     groups,    kDepthwiseSweep, !kLeaks, kSpreads},
-      {"winograd across channels",       winograd,  correlate, channels,  kWinogradCorrelate, kLeaks, kSpreads},
-      {"winograd across groups",         winograd,  correlate, groups,    kWinogradCorrelate, kLeaks, kSpreads},
-      {"winograd sums across channels",  winograd,  reduce,    channels,  kWinogradReduce, kLeaks, kSpreads},
-      {"winograd sums across groups",    winograd,  reduce,    groups,    kWinogradReduce, kLeaks, kSpreads},
+      {"direct across channels",           direct,    correlate, channels,  kDirectCorrelate},
+      {"direct across positions",          direct,    correlate, positions, kDirectCorrelate},
+      {"direct sums across channels",      direct,    reduce,    channels,  kDirectReduce},
+      {"direct sums across positions",     direct,    reduce,    positions, kDirectReduce, !kLeaks, kSpreads},
+      {"direct across weights",            direct,    correlate, weights,   kUnfolded},
+      {"direct sums across weights",       direct,    reduce,    weights,   kUnfolded},
+      {"pointwise sweep across channels",  direct,    sweep,     channels,  kPointwiseSweep},
+      {"pointwise sweep across positions", direct,    sweep,     positions, kPointwiseSweep},
+      {"depthwise products",               depthwise, correlate, groups,    kDirectCorrelate},
+      {"depthwise sums of products",       depthwise, reduce,    groups,    kDirectReduce},
+      {"depthwise across groups",          depthwise, correlate, groups,    kStencilCorrelate, !kLeaks, kSpreads},
+      {"depthwise across positions",       depthwise, correlate, positions, kStencilCorrelate, !kLeaks, kSpreads},
+      {"depthwise sums across groups",     depthwise, reduce,    groups,    kStencilReduce, !kLeaks, kSpreads},
+      {"depthwise sums across positions",  depthwise, reduce,    positions, kStencilReduce, !kLeaks, kSpreads},
+      {"depthwise sweep across groups",    depthwise, sweep,     groups,    kStencilReduce, !kLeaks, kSpreads},
+      {"depthwise sweep across positions", depthwise, sweep,     positions, kStencilReduce, !kLeaks, kSpreads},
+      {"winograd across channels",         winograd,  correlate, channels,  kWinogradCorrelate, kLeaks, kSpreads},
+      {"winograd across groups",           winograd,  correlate, groups,    kWinogradCorrelate, kLeaks, kSpreads},
+      {"winograd sums across channels",    winograd,  reduce,    channels,  kWinogradReduce, kLeaks, kSpreads},
+      {"winograd sums across groups",      winograd,  reduce,    groups,    kWinogradReduce, kLeaks, kSpreads},
   };
   // clang-format on
   return kMethods;

@@ -109,7 +109,7 @@ void walk_outer(const LoopNest& nest, int level, Address tensor, Address tile, c
 }  // namespace
 
 void strided_copy(const Kernels& kernels, Direction direction, Address tensor, Address tile,
-                  const TransferAxes& axes) {
+                  const TransferAxes& axes, Traffic traffic) {
   const bool loading = direction == Direction::load;
   const CopyKernels& choices =
       (loading ? kernels.load : kernels.store)[static_cast<int>(tensor.dtype)];
@@ -122,8 +122,8 @@ void strided_copy(const Kernels& kernels, Direction direction, Address tensor, A
         loading ? CopyAxis{size, in_tensor, in_tile} : CopyAxis{size, in_tile, in_tensor};
   }
   walk_outer(nest, nest.count() - 1, tensor, tile, [&](Address in_tensor, Address in_tile) {
-    kernel((loading ? in_tensor : in_tile).data, (loading ? in_tile : in_tensor).data,
-           inner.data());
+    kernel((loading ? in_tensor : in_tile).data, (loading ? in_tile : in_tensor).data, inner.data(),
+           traffic);
   });
 }
 

@@ -19,6 +19,6 @@ using TransferAxes = std::array<TransferAxis, 7>;
 
 // No axis is empty.
 void strided_copy(const Kernels& kernels, Direction direction, Address tensor, Address tile,
-                  const TransferAxes& axes);
+                  const TransferAxes& axes, Traffic traffic = {});
 
 }  // namespace tileconv::cpu

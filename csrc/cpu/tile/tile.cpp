@@ -1,9 +1,11 @@
 #include "cpu/tile/tile.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
+#include "cpu/runtime/trace.h"
 #include "cpu/tile/strided_copy.h"
 
 namespace tileconv::cpu {
@@ -46,7 +48,7 @@ void zero_positions(const Kernels& kernels, const Tile& tile, Range groups, Rang
 
 // The region lies inside the tensor.
 void transfer(const Kernels& kernels, Direction direction, const View& view, const Region& region,
-              const TileLayout& layout, Address tile) {
+              const TileLayout& layout, Address tile, Traffic traffic) {
   Address tensor = view.data + region.groups.begin * view.group_stride +
                    region.channels.begin * view.channel_stride;
   TransferAxes axes;
@@ -68,7 +70,7 @@ void transfer(const Kernels& kernels, Direction direction, const View& view, con
     axes[5] = {blocks, blocks > 1 ? lanes * blocked.tensor : 0, blocked.tile};
     axes[6] = {lanes_in_use, blocked.tensor, 1};
     strided_copy(kernels, direction, tensor + first * lanes * blocked.tensor,
-                 tile + first * blocked.tile, axes);
+                 tile + first * blocked.tile, axes, traffic);
   };
   copy_blocks(0, blocked.size / lanes, lanes);
   copy_blocks(blocked.size / lanes, 1, blocked.size % lanes);
@@ -153,7 +155,8 @@ Region weight_region(const TensorLayout& weights, Range groups, Range channels,
   return region;
 }
 
-void load_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile) {
+void load_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile,
+               Traffic traffic) {
   const Blocking& blocking = tile.layout.blocking;
   Range groups{0, ceil_div(region.groups.size, blocking.group_unit())};
   Range channels{0, ceil_div(region.channels.size, blocking.channel_unit())};
@@ -176,13 +179,30 @@ void load_tile(const Kernels& kernels, const View& view, const Region& region, c
     blocks = {blocks.size - 1, 1};
     zero_positions(kernels, tile, groups, channels, inside.runs);
   }
-  transfer(kernels, Direction::load, view, inside, tile.layout, tile.data);
+  transfer(kernels, Direction::load, view, inside, tile.layout, tile.data, traffic);
 }
 
-void store_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile) {
+void store_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile,
+                Traffic traffic) {
   Region inside = region;
   for (int a = 0; a < kCoordinates; ++a) inside.runs[a] = clip(region.runs[a], view.size[a]);
-  transfer(kernels, Direction::store, view, inside, tile.layout, tile.data);
+  transfer(kernels, Direction::store, view, inside, tile.layout, tile.data, traffic);
+}
+
+bool worth_streaming(const Kernels& kernels, const View& result) {
+  constexpr Index kStreamedBytes = 16 << 20;
+  const Index bytes = element_bytes(result.dtype);
+  const auto whole_lines = [&](Index stride) { return stride % kernels.lanes == 0; };
+  return kernels.lanes * bytes == kCacheLine && result.elements() * bytes >= kStreamedBytes &&
+         reinterpret_cast<std::uintptr_t>(result.data.data) % kCacheLine == 0 &&
+         (result.channel_stride == 1 ? std::ranges::all_of(result.stride, whole_lines)
+                                     : whole_lines(result.channel_stride));
+}
+
+// Such stores are ordered by nothing weaker.
+void finish_streaming() {
+  note("streamed");
+  std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void zero_elements(Address first, Index count) {

@@ -106,9 +106,16 @@ Region weight_region(const TensorLayout& weights, Range groups, Range channels,
                      Range inner_channels);
 
 // Positions outside the tensor, and the spare lanes of a last block, become zeros.
-void load_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile);
+void load_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile,
+               Traffic traffic = {});
 // Positions outside the tensor, and spare lanes, are dropped.
-void store_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile);
+void store_tile(const Kernels& kernels, const View& view, const Region& region, const Tile& tile,
+                Traffic traffic = {});
+
+// Whether a result is too large for any cache, and lies so that vectors fill its lines. Writing it
+// past the caches then spares reading it first. A task that did so ends with finish_streaming.
+bool worth_streaming(const Kernels& kernels, const View& result);
+void finish_streaming();
 
 void zero_elements(Address first, Index count);
 // Zeroes the first positions of these groups and channels.

@@ -105,6 +105,22 @@ TILECONV_INLINE void store(Stored* to, V value) {
   write(to, Format<Stored>::narrow(value));
 }
 
+// Past the caches, where a vector is a whole line. `to` is aligned to it.
+template <class Stored, class V>
+TILECONV_INLINE void stream(Stored* to, V value) {
+#if defined(TILECONV_AVX512)
+  if constexpr (sizeof(Stored) == sizeof(value[0]))
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __builtin_bit_cast(__m512i, value));
+#endif
+  store(to, value);
+}
+
+template <class Stored, class V>
+TILECONV_INLINE void store_or_stream(Stored* to, V value, bool streams) {
+  if (streams && reinterpret_cast<std::uintptr_t>(to) % kVectorBytes == 0) return stream(to, value);
+  store(to, value);
+}
+
 // These two take fewer lanes than a vector has.
 template <class Stored>
 TILECONV_INLINE auto load_first(const Stored* from, Index count) {

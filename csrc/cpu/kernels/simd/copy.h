@@ -7,6 +7,7 @@
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/simd/convert.h"
 #include "cpu/kernels/simd/interleave.h"
+#include "cpu/kernels/simd/multiply.h"
 #include "cpu/kernels/simd/transpose.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
@@ -32,13 +33,40 @@ TILECONV_INLINE void cover(Index length, Visit visit) {
   visit(last);
 }
 
+// How far into its vector an element lies.
+template <class T, class To>
+TILECONV_INLINE Index misalignment(const To* at) {
+  return static_cast<Index>(reinterpret_cast<std::uintptr_t>(at) / sizeof(To) % kLanes<T>);
+}
+
+// A row of at least one vector. The lines at its ends are shared, so they are stored as usual.
 template <class T, class From, class To>
-void copy_rows(const void* source, void* target, const CopyAxis* axes) {
-  const auto each_row = [&](auto visit) {
-    walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes, visit);
-  };
+TILECONV_INLINE void stream_row(const From* from, To* to, Index length, Prefetch* prefetch) {
+  Index i = (kLanes<T> - misalignment<T>(to)) % kLanes<T>;
+  if (i > 0) store_first(to, load(from), i);
+  while (i + kLanes<T> <= length) {
+    const Index vectors = smaller((length - i) / kLanes<T>, kStepsBetweenPrefetches);
+    prefetch_ahead(prefetch, vectors * kFmasOfCopy);
+    for (const Index end = i + vectors * kLanes<T>; i < end; i += kLanes<T>)
+      stream(to + i, load(from + i));
+  }
+  if (i < length) store_first(to + i, load_first(from + i, length - i), length - i);
+}
+
+template <class T, class From, class To>
+void copy_rows(const void* source, void* target, const CopyAxis* axes, Traffic traffic) {
   const Index length = axes[3].size;
-  if (length == kLanes<T>) {
+  const auto each_row = [&](auto visit) {
+    walk<2>(static_cast<const From*>(source), static_cast<To*>(target), axes,
+            [&](const From* from, To* to) {
+              prefetch_ahead(traffic.prefetch, axes[2].size * length / kLanes<T> * kFmasOfCopy);
+              walk<1>(from, to, axes + 2, visit);
+            });
+  };
+  if (traffic.streams && length >= kLanes<T>) {
+    walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes,
+            [=](const From* from, To* to) { stream_row<T>(from, to, length, traffic.prefetch); });
+  } else if (length == kLanes<T>) {
     each_row([](const From* from, To* to) { store(to, load(from)); });
   } else if (length > kLanes<T>) {
     each_row([length](const From* from, To* to) {
@@ -53,7 +81,7 @@ void copy_rows(const void* source, void* target, const CopyAxis* axes) {
 // Reads `height` runs of `width` elements, and writes `width` runs of `height`.
 template <class T, bool kFullHeight, bool kFullWidth, class From, class To>
 TILECONV_INLINE void transpose_square(const From* from, Index from_stride, To* to, Index to_stride,
-                                      Index height, Index width) {
+                                      Index height, Index width, bool streams) {
   Vector<T> rows[kLanes<T>];
   TILECONV_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
@@ -65,6 +93,11 @@ TILECONV_INLINE void transpose_square(const From* from, Index from_stride, To* t
     }
   }
   transpose(rows);
+  if (kFullHeight && kFullWidth && streams) {
+    TILECONV_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) stream(to + i * to_stride, rows[i]);
+    return;
+  }
   TILECONV_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) {
     if (!kFullWidth && i >= width) break;
@@ -77,26 +110,29 @@ TILECONV_INLINE void transpose_square(const From* from, Index from_stride, To* t
 }
 
 template <class T, bool kFullHeight, bool kFullWidth, class From, class To>
-void transpose_squares(const From* source, To* target, const CopyAxis* axes) {
+void transpose_squares(const From* source, To* target, const CopyAxis* axes, Traffic traffic) {
   const CopyAxis down = axes[2];
   const CopyAxis across = axes[3];
   const Index last_row = kFullHeight ? down.size - kLanes<T> : 0;
   const Index last_column = kFullWidth ? across.size - kLanes<T> : 0;
   walk<2>(source, target, axes, [=](const From* from, To* to) {
-    for (Index row = 0; row < down.size; row += kLanes<T>) {
-      const Index i = smaller(row, last_row);
+    // A streamed run goes on from its first whole line.
+    const bool streams = kFullHeight && traffic.streams && across.to % kLanes<T> == 0;
+    for (Index row = streams ? -misalignment<T>(to) : 0; row < down.size; row += kLanes<T>) {
+      const Index i = row < 0 ? 0 : smaller(row, last_row);
       for (Index column = 0; column < across.size; column += kLanes<T>) {
         const Index j = smaller(column, last_column);
+        prefetch_ahead(traffic.prefetch, kLanes<T> * kFmasOfCopy);
         transpose_square<T, kFullHeight, kFullWidth>(from + i * down.from + j, down.from,
                                                      to + j * across.to + i, across.to, down.size,
-                                                     across.size);
+                                                     across.size, streams && i == row);
       }
     }
   });
 }
 
 template <class T, class From, class To>
-void copy_scattered(const void* source, void* target, const CopyAxis* axes) {
+void copy_scattered(const void* source, void* target, const CopyAxis* axes, Traffic /*traffic*/) {
   const CopyAxis inner = axes[3];
   if (inner.from == 2 && inner.to == 1) {
     return walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes,
@@ -126,42 +162,45 @@ void copy_scattered(const void* source, void* target, const CopyAxis* axes) {
 
 // False unless the shorter side has 2, 4 or 8 elements and no gaps.
 template <class T, int kWays = 2, class From, class To>
-bool try_interleave(const From* source, To* target, const CopyAxis* axes) {
+bool try_interleave(const From* source, To* target, const CopyAxis* axes, Traffic traffic) {
   if constexpr (kWays >= kLanes<T>) {
     return false;
   } else {
     const CopyAxis down = axes[2];
     const CopyAxis across = axes[3];
+    const Index fmas = down.size * across.size / kLanes<T> * kFmasOfCopy;
     if (across.size == kWays && down.from == kWays) {
       walk<2>(source, target, axes, [=](const From* from, To* to) {
-        interleave<T, kWays, true>(from, to, across.to, down.size);
+        prefetch_ahead(traffic.prefetch, fmas);
+        interleave<T, kWays, true>(from, to, across.to, down.size, false);
       });
     } else if (down.size == kWays && across.to == kWays) {
       walk<2>(source, target, axes, [=](const From* from, To* to) {
-        interleave<T, kWays, false>(from, to, down.from, across.size);
+        prefetch_ahead(traffic.prefetch, fmas);
+        interleave<T, kWays, false>(from, to, down.from, across.size, traffic.streams);
       });
     } else {
-      return try_interleave<T, 2 * kWays>(source, target, axes);
+      return try_interleave<T, 2 * kWays>(source, target, axes, traffic);
     }
     return true;
   }
 }
 
 template <class T, class From, class To>
-void copy_transposed(const void* source, void* target, const CopyAxis* axes) {
+void copy_transposed(const void* source, void* target, const CopyAxis* axes, Traffic traffic) {
   const auto* from = static_cast<const From*>(source);
   auto* to = static_cast<To*>(target);
-  if (try_interleave<T>(from, to, axes)) return;
+  if (try_interleave<T>(from, to, axes, traffic)) return;
   const bool tall = axes[2].size >= kLanes<T>;
   const bool wide = axes[3].size >= kLanes<T>;
   if (tall && wide) {
-    transpose_squares<T, true, true>(from, to, axes);
+    transpose_squares<T, true, true>(from, to, axes, traffic);
   } else if (tall) {
-    transpose_squares<T, true, false>(from, to, axes);
+    transpose_squares<T, true, false>(from, to, axes, traffic);
   } else if (wide) {
-    transpose_squares<T, false, true>(from, to, axes);
+    transpose_squares<T, false, true>(from, to, axes, traffic);
   } else {
-    transpose_squares<T, false, false>(from, to, axes);
+    transpose_squares<T, false, false>(from, to, axes, traffic);
   }
 }
 

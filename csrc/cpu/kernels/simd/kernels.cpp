@@ -10,6 +10,9 @@
 #include "cpu/runtime/trace.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
+
+extern const StencilKernels kFloatStencils, kDoubleStencils;
+
 namespace {
 
 // Steps that are summed in registers before they join c. This keeps their part of b in L1, and
@@ -99,10 +102,10 @@ void add_lanes(const void* vectors, void* to, Index count) {
 
 template <class T>
 bool all_finite(const void* vectors, Index count) {
-  Vector<T> zeros{};
+  decltype(Vector<T>{} != 0) faults{};
   for (Index i = 0; i < count; ++i)
-    zeros += load(static_cast<const T*>(vectors) + i * kLanes<T>) * T{0};
-  return sum_of_lanes<T>(zeros) == 0;
+    faults |= load(static_cast<const T*>(vectors) + i * kLanes<T>) * T{0} != 0;
+  return sum_of_lanes<T>(__builtin_convertvector(faults, Vector<T>)) == 0;
 }
 
 template <class T>
@@ -158,6 +161,7 @@ constexpr Kernels make_kernels(DType dtype) {
   }
   kernels.expand_input = expand<T, InputRule<T>>;
   add_transforms<T>(kernels);
+  kernels.stencils = sizeof(T) == sizeof(float) ? &kFloatStencils : &kDoubleStencils;
   kernels.spin_fma = spin_fma<T>;
   return kernels;
 }

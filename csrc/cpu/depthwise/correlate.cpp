@@ -1,0 +1,104 @@
+// The forward pass or the input gradient. A task takes one box of some groups.
+#include <algorithm>
+#include <atomic>
+
+#include "cpu/depthwise/depthwise.h"
+#include "cpu/depthwise/ribbons.h"
+#include "cpu/depthwise/tiles.h"
+#include "cpu/driver/tasks.h"
+
+namespace tileconv::cpu {
+namespace {
+
+enum Buffer : std::uint8_t { kInput, kOutput, kWeights, kBias };
+
+class StencilCorrelate final : public Driver {
+ public:
+  using Driver::Driver;
+
+  Plan describe() const override {
+    return {.tiles = tasks_.grid.describe() + " positions, " +
+                     std::to_string(tiling_.groups.largest()) + " groups",
+            .tasks = tasks_.shared_out(wanted_tasks(job_.cycles)).count(),
+            .thread_bytes = scratch_bytes(buffers_, job_.kernels.dtype)};
+  }
+
+  bool run(const Operands& operands, Address /*packed*/, Team team) const override;
+
+ private:
+  class Worker;
+
+  const StencilTiling tiling_{job_};
+  const Footprint &input_ = tiling_.footprints[0], &output_ = tiling_.footprints[1];
+  const Tasks tasks_{tiling_.choose_grid(1), tiling_.groups, Split(1, 1)};
+  const TileLayout weights_ = tiling_.weights_layout(job_.correlation.weights);
+  const TileLayout bias_ = tiling_.weights_layout(job_.correlation.bias);
+  const BufferSizes buffers_{tiling_.buffer_elements(input_, tasks_.grid),
+                             tiling_.buffer_elements(output_, tasks_.grid), weights_.elements,
+                             bias_.elements};
+};
+
+class StencilCorrelate::Worker {
+ public:
+  Worker(const StencilCorrelate& plan, const Tasks& tasks, const Views& views,
+         std::atomic<bool>& finite)
+      : plan_(plan), tasks_(tasks), views_(views), finite_(finite) {
+    for (const Tile& tile : {weights_, bias_}) zero_elements(tile.data, tile.layout.elements);
+  }
+
+  void run(Index number) {
+    const Portion portion = portion_of(number),
+                  next = portion_of(std::min(number + 1, tasks_.count() - 1));
+    if (portion.groups != loaded_groups_) load_weights(portion.groups);
+    queue_.clear();
+    output_.prefetch_result(views_.output, portion, next, queue_);
+    input_.prefetch_input(views_.input, portion, next, queue_);
+    Prefetch* const prefetch = queue_.spread_over(plan_.tiling_.fmas_of(portion));
+
+    const Tile input = input_.load(views_.input, portion, scratch_[kInput], prefetch);
+    const Tile output = output_.tile(views_.output, portion, scratch_[kOutput]);
+    ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
+                 {input, weights_, output, bias_, portion.groups.size},
+                 {prefetch, output_.in_place && output_.streams(views_.output)});
+    output_.store(views_.output, portion, output, prefetch);
+  }
+
+ private:
+  Portion portion_of(Index number) const {
+    const Task task = tasks_[number];
+    return {task.groups, task.box};
+  }
+
+  void load_weights(Range groups) {
+    loaded_groups_ = groups;
+    if (!load_finite_weights(kernels_, views_.weights, groups, weights_)) finite_ = false;
+    if (views_.bias.data) load_tile(kernels_, views_.bias, box_region(groups, {0, 1}), bias_);
+  }
+
+  const StencilCorrelate& plan_;
+  const Tasks& tasks_;
+  const Views& views_;
+  std::atomic<bool>& finite_;
+  const Job& job_ = plan_.job_;
+  const Kernels& kernels_ = job_.kernels;
+  const Footprint &input_ = plan_.input_, &output_ = plan_.output_;
+  const Scratch scratch_{Scratch::Kind::thread, plan_.buffers_, kernels_.dtype};
+  const Tile weights_{plan_.weights_, scratch_[kWeights]}, bias_{plan_.bias_, scratch_[kBias]};
+  Range loaded_groups_;
+  Ribbons ribbons_{job_};
+  PrefetchQueue queue_;
+};
+
+bool StencilCorrelate::run(const Operands& operands, Address /*packed*/, Team team) const {
+  const Views views = job_.views(operands);
+  const Tasks tasks = tasks_.shared_out(team.working);
+  std::atomic<bool> finite{true};
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, finite);
+  return finite;
+}
+
+}  // namespace
+
+const Implementation kStencilCorrelate = {estimate_stencil, make_driver<StencilCorrelate>};
+
+}  // namespace tileconv::cpu
