@@ -49,7 +49,7 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 SWEEPS = [
-    ("pointwise sweep", Case((8, 16, 56, 56), (96, 16, 1, 1))),
+    ("pointwise sweep", Case((4, 16, 112, 112), (96, 16, 1, 1))),
     ("pointwise sweep", Case((8, 144, 56, 56), (24, 144, 1, 1))),
     ("depthwise sweep", Case((4, 48, 41, 41), (48, 1, 3, 3), 1, 1, groups=48)),
     ("depthwise sweep", Case((4, 48, 40, 40), (48, 1, 3, 3), 2, 1, groups=48)),

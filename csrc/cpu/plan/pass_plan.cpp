@@ -134,7 +134,8 @@ void PassPlan::add_both_gradients() {
   if (sweeps.empty()) return;
   const auto& [method, estimate] = sweeps.front();
   if (overruled(*method, options_) || estimate.wastes_scratch) return;
-  if (!options_.family && estimate.cost.cycles() >= cycles()) return;
+  constexpr double kSecondRead = 1.1;  // Two passes fetch from memory twice, which no rate counts.
+  if (!options_.family && estimate.cost.cycles() >= kSecondRead * cycles()) return;
   stages_.clear();
   packed_bytes_ = held_bytes_ = 0;
   fills_x_ = fills_weights_ = false;
