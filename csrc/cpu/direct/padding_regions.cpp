@@ -9,8 +9,9 @@
 namespace tileconv::cpu {
 namespace {
 
-// Each region lists its taps.
-constexpr Index kMostListedTaps = 4096;
+// Each region lists its steps, and each tap has a reach.
+constexpr double kMostListedSteps = 48 << 10;
+constexpr Index kMostTaps = 4096;
 // What one more axis must save, to make up for its shorter products.
 constexpr double kMostShare = 0.97;
 // In aligned loads: a vector of weights that few rows use comes from L2.
@@ -43,15 +44,15 @@ Choice choose_axes(const Job& job) {
   const Correlation& correlation = job.correlation;
   const Index taps = correlation.taps();
   Choice best;
-  if (job.vectors != VectorAxis::channels || taps == 0 || taps > kMostListedTaps ||
+  if (job.vectors != VectorAxis::channels || taps == 0 || taps > kMostTaps ||
       volume(correlation.phase_counts()) > 1) {
     return best;
   }
   const bool reduces = job.pass == Pass::weight_gradient;
   const double columns = std::max(1.0, channel_blocks(job, correlation.output));
   const Index staged = std::max(kBlockSteps / taps, input_blocking(job).channel_unit());
-  const double all_rows = real(reduces ? taps * std::min(staged, correlation.input.channels)
-                                       : volume(correlation.extents()));
+  const Index steps = taps * std::clamp<Index>(correlation.input.channels, 1, staged);
+  const double all_rows = real(reduces ? steps : volume(correlation.extents()));
   const auto slowdown = [&](Index products) {
     const double rows = std::max(1.0, all_rows / real(products));
     const double tiles = rows / real(job.kernels.tile_rows);
@@ -71,7 +72,7 @@ Choice choose_axes(const Job& job) {
     }
     terms_left *= real(terms) / real(axis.kernel * axis.output);
     products *= reduces ? axis.kernel : std::min(edges + 1, axis.output);
-    if (!reduces && products * taps > kMostListedTaps) break;
+    if (!reduces && real(products * steps) * terms_left > kMostListedSteps) break;
     const double share = terms_left * slowdown(products) / slowdown(1);
     if (share <= kMostShare * best.share) best = {a + 1, share};
   }
