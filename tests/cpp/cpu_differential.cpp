@@ -25,12 +25,32 @@ constexpr Index kCasesToReachAll = 5000;
 constexpr Index kCasesForOneStreamed = 1201;
 // What the drivers and kernels note, beside the name of their method.
 constexpr const char* kVariants[] = {
-    "carried sums",        "input in place",           "output in place",     "padding regions",
-    "run again",           "several chunks",           "shared weights",      "sliding window",
-    "subproblems in turn", "subproblems side by side", "tap by tap",          "weight stationary",
-    "weights in place",    "strips in place",          "strips staged",       "filled",
-    "gradient in place",   "stencil in place",         "stencil staged",      "sweep in place",
-    "sweep staged",        "sums across inputs",       "sums across outputs",
+    "carried sums",
+    "input in place",
+    "output in place",
+    "padding regions",
+    "run again",
+    "several chunks",
+    "shared weights",
+    "sliding window",
+    "subproblems in turn",
+    "subproblems side by side",
+    "tap by tap",
+    "weight stationary",
+    "weights in place",
+    "strips in place",
+    "strips staged",
+    "x filled",
+    "weights filled",
+    "bias in place",
+    "padding regions of phases",
+    "gradient in place",
+    "stencil in place",
+    "stencil staged",
+    "sweep in place",
+    "sweep staged",
+    "sums across inputs",
+    "sums across outputs",
 };
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }

@@ -112,6 +112,7 @@ inline Problem random_shape(Random& random) {
   const Index kernel = any_kernel();
   const Index stride = any_stride();
   const bool covering = random.one_in(12);
+  const bool overhanging = random.one_in(12);
   const bool framing = random.one_in(8);
   if (framing && random.one_in(2)) problem.in_channels = random.between(1, 3);
   const bool square = !random.one_in(4);
@@ -130,6 +131,12 @@ inline Problem random_shape(Random& random) {
       for (Index Axis::* field : {&Axis::input, &Axis::kernel, &Axis::pad}) {
         if (random.one_in(5)) problem.axes[a].*field += random.between(1 - hop, hop - 1);
       }
+    } else if (overhanging) {  // Some taps meet only padding.
+      const Index dilation = random.pick({1, 1, 3});
+      Axis& axis = problem.axes[a];
+      axis = {random.between(1, 5), 1, random.pick({3, 4, 7, 9}), random.pick({1, 1, 2}), dilation};
+      axis.pad = axis.kernel / 2 * dilation - random.between(0, 1);
+      axis.output = ceil_div(axis.input, axis.stride);
     } else if (covering && !random.one_in(4)) {  // The kernel is about as long as the input.
       const Index outputs = std::min(length, random.pick<Index>({1, 1, 2, 3}));
       problem.axes[a] = {.input = length, .output = outputs, .kernel = length + 1 - outputs};

@@ -133,7 +133,7 @@ std::vector<Step> DirectCorrelate::list_steps(const std::vector<Step>& taps, Ind
 }
 
 void DirectCorrelate::list_tap_sets() {
-  const std::vector<Box> reaches = reach_of_taps(job_);
+  const int padding_axes = choose_padding_axes(job_).axes;
   for_each_position(phases_, [&](const Coordinates& phase) {
     const auto add = [&](const Box& outputs, const std::vector<Step>& taps) {
       tap_sets_.push_back({phase, outputs, std::ssize(taps), list_steps(taps, ic_block_),
@@ -141,10 +141,8 @@ void DirectCorrelate::list_tap_sets() {
     };
     const std::vector<Step> taps =
         tiles_.halo().tap_offsets(correlation_, phase, tiles_.input(), weights_.layout());
-    Coordinates extents = correlation_.extents();
-    for (int a = 0; a < kAxes; ++a) {
-      extents[a + 1] = correlation_.axes[a].phases[phase[a + 1]].axis.output;
-    }
+    const Coordinates extents = correlation_.extents_of(phase);
+    const std::vector<Box> reaches = reach_of_taps(correlation_, padding_axes, phase);
     if (reaches.empty()) return add({.size = extents}, taps);
     for (const Box& region : padding_regions(extents, reaches)) {
       std::vector<Step> reaching;
@@ -239,9 +237,10 @@ class DirectCorrelate::Worker {
     Index phase_tile = 0;
     for (const TapSet& set : plan_.tap_sets_) {
       const Box part = part_of(task_.box, set.outputs);
-      const Index in_output = plan_.phases_apart() ? phase_tile++ * output.layout.elements
-                                                   : dot(set.phase, output.layout.stride) +
-                                                         dot(part.origin, output.layout.stride);
+      const Index in_output =
+          plan_.phases_apart() ? phase_tile++ * output.layout.elements
+                               : dot(set.phase, output.layout.stride) +
+                                     dot(scaled(part.origin, plan_.phases_), output.layout.stride);
       if (volume(part.size) == 0 || (set.taps == 0 && inputs.begin > 0)) continue;
       set_positions_and_steps(set, part.size, inputs.size, product);
       for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
@@ -344,7 +343,9 @@ bool DirectCorrelate::run(const Operands& operands, Address packed, Team team) c
     note("shared weights");
     pack(views.weights, packed = shared[0], team);
   }
-  if (std::ssize(tap_sets_) > volume(phases_)) note("padding regions");
+  if (std::ssize(tap_sets_) > volume(phases_)) {
+    note(volume(phases_) > 1 ? "padding regions of phases" : "padding regions");
+  }
   run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed);
   return true;
 }

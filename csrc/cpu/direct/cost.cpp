@@ -62,7 +62,7 @@ Cost products_in_blocks(const Job& job, bool reduces) {
                           : outputs == 1                      ? kStreamedLoad
                                                               : 1;
   const Cost fma = slides ? kSlidingFma : fma_slowdown(job, rows, outputs, row_load) * kFma;
-  return positions * terms * share_of_terms(job) * fma +
+  return positions * terms * choose_padding_axes(job).share * fma +
          rows * real(volume(correlation.phase_counts())) * kFinish + terms * kPackFromMemory;
 }
 

@@ -18,6 +18,8 @@ constexpr double kMostShare = 0.97;
 constexpr double kUnsharedLoad = 3;
 // The set-up of a product, in its register tiles.
 constexpr double kSetUpTiles = 0.1;
+// Each product of a weight gradient lists its steps as it runs.
+constexpr double kListingFmas = 6;
 
 // Elsewhere, padding is promised to count as real zeros.
 bool may_leave_out_padding(const Axis& axis) {
@@ -34,23 +36,19 @@ Range reach_along(const Axis& axis, Index tap) {
   return {begin, std::clamp(ceil_div(axis.input - shift, axis.stride), begin, axis.output) - begin};
 }
 
-struct Choice {
-  int axes = 0;  // The outermost ones, along which terms are left out.
-  double share = 1;
-};
+}  // namespace
 
 // A weight gradient has a product for each reach, and the other passes one for each region.
-Choice choose_axes(const Job& job) {
+PaddingChoice choose_padding_axes(const Job& job) {
   const Correlation& correlation = job.correlation;
   const Index taps = correlation.taps();
-  Choice best;
-  if (job.vectors != VectorAxis::channels || taps == 0 || taps > kMostTaps ||
-      volume(correlation.phase_counts()) > 1) {
+  const Index phases = volume(correlation.phase_counts());
+  PaddingChoice best;
+  if (job.vectors != VectorAxis::channels || taps == 0 || std::max(taps, phases) > kMostTaps)
     return best;
-  }
   const bool reduces = job.pass == Pass::weight_gradient;
   const double columns = std::max(1.0, channel_blocks(job, correlation.output));
-  const Index staged = std::max(kBlockSteps / taps, input_blocking(job).channel_unit());
+  const Index staged = std::max(kBlockSteps * phases / taps, input_blocking(job).channel_unit());
   const Index steps = taps * std::clamp<Index>(correlation.input.channels, 1, staged);
   const double all_rows = real(reduces ? steps : volume(correlation.extents()));
   const auto slowdown = [&](Index products) {
@@ -58,20 +56,27 @@ Choice choose_axes(const Job& job) {
     const double tiles = rows / real(job.kernels.tile_rows);
     return fma_slowdown(job, rows, columns, 1,
                         std::max(1.0, kUnsharedLoad / std::max(1.0, tiles))) *
-           (1 + kSetUpTiles / tiles);
+               (1 + kSetUpTiles / tiles) +
+           (reduces ? kListingFmas / (rows * columns) : 0);
   };
   double terms_left = 1;
   Index products = 1;
   for (int a = 0; a < kAxes; ++a) {
-    const Axis& axis = correlation.axes[a].phases[0].axis;
-    Index terms = 0, edges = 0;
-    for (Index tap = 0; tap < axis.kernel; ++tap) {
-      const Range reach = reach_along(axis, tap);
-      terms += reach.size;
-      edges += (reach.begin > 0 ? 1 : 0) + (reach.end() < axis.output ? 1 : 0);
+    const PhasedAxis& along = correlation.axes[a];
+    Index terms = 0, all_terms = 0, regions = 1;
+    for (const AxisPhase& phase : along.phases) {
+      const Axis& axis = phase.axis;
+      Index edges = 0;
+      for (Index tap = 0; tap < axis.kernel; ++tap) {
+        const Range reach = reach_along(axis, tap);
+        terms += reach.size;
+        edges += (reach.begin > 0 ? 1 : 0) + (reach.end() < axis.output ? 1 : 0);
+      }
+      all_terms += axis.kernel * axis.output;
+      regions = std::max(regions, std::min(edges + 1, axis.output));
     }
-    terms_left *= real(terms) / real(axis.kernel * axis.output);
-    products *= reduces ? axis.kernel : std::min(edges + 1, axis.output);
+    terms_left *= real(terms) / real(all_terms);
+    products *= reduces ? along.taps : regions;
     if (!reduces && real(products * steps) * terms_left > kMostListedSteps) break;
     const double share = terms_left * slowdown(products) / slowdown(1);
     if (share <= kMostShare * best.share) best = {a + 1, share};
@@ -79,21 +84,16 @@ Choice choose_axes(const Job& job) {
   return best;
 }
 
-}  // namespace
-
-double share_of_terms(const Job& job) { return choose_axes(job).share; }
-
-std::vector<Box> reach_of_taps(const Job& job) {
-  const Correlation& correlation = job.correlation;
-  const int axes = choose_axes(job).axes;
+std::vector<Box> reach_of_taps(const Correlation& correlation, int axes, const Coordinates& phase) {
   std::vector<Box> reaches;
   if (axes == 0) return reaches;
+  const auto axis = [&](int a) { return correlation.axes[a].phases[phase[a + 1]].axis; };
   Coordinates kernel{1, 1, 1, 1};
-  for (int a = 0; a < axes; ++a) kernel[a + 1] = correlation.axes[a].taps;
+  for (int a = 0; a < axes; ++a) kernel[a + 1] = axis(a).kernel;
   for_each_position(kernel, [&](const Coordinates& tap) {
-    Box reach{.size = correlation.extents()};
+    Box reach{.size = correlation.extents_of(phase)};
     for (int a = 0; a < axes; ++a) {
-      const Range range = reach_along(correlation.axes[a].phases[0].axis, tap[a + 1]);
+      const Range range = reach_along(axis(a), tap[a + 1]);
       reach.origin[a + 1] = range.begin;
       reach.size[a + 1] = range.size;
     }

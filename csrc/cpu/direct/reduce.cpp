@@ -54,7 +54,8 @@ struct Tiling {
                                    job.kernels.tile_columns * job.kernels.lanes;
   const TileLayout output = output_in_place ? TileLayout(job.blocking(), job.correlation.output)
                                             : tiles.output_layout(outputs);
-  const std::vector<Box> reaches = reach_of_taps(job);
+  const std::vector<Box> reaches =
+      reach_of_taps(job.correlation, choose_padding_axes(job).axes, {});
 
   Reduction choose_shares() const {
     const Index output_unit =
@@ -87,6 +88,7 @@ class Reducer : public BoxReducer {
 
   bool add(Index box_index, const WeightShare& share, Start start) final {
     const Box box = tiles_.grid()[box_index];
+    if (share.inputs.size == 0 && sum_bias_in_place(share, box)) return true;
     if (columns_.empty()) list_columns(share.weights.layout);
     if (box.size != listed_size_) {
       listed_size_ = box.size;
@@ -134,6 +136,10 @@ class Reducer : public BoxReducer {
   virtual bool multiply(const Product& product, const Tile& /*sums*/, const Box& /*box*/) {
     kernels_.multiply(product);
     return true;
+  }
+  // For a pass that has nothing else to do with the output's gradient. False if it must be staged.
+  virtual bool sum_bias_in_place(const WeightShare& /*share*/, const Box& /*box*/) const {
+    return false;
   }
   virtual void fit_output_tile() { output_.layout.resize(listed_size_); }
   virtual void add_bias(const WeightShare& share) const {
@@ -242,17 +248,40 @@ class LaneReducer final : public Reducer {
     return tiling_.rows_at_once * kernels_.lanes;
   }
 
+  bool sum_bias_in_place(const WeightShare& share, const Box& box) const override {
+    const View& output = views_.output;
+    Coordinates size = box.size, stride = output.stride;
+    if (!share.bias.data || !tiling_.job.has_compute_type() || stride[kWidth] != 1 ||
+        size[kWidth] % kernels_.lanes != 0)
+      return false;
+    note("bias in place");
+    size[kWidth] /= kernels_.lanes;
+    stride[kWidth] = kernels_.lanes;
+    const Tile planes = Tile{{Blocking{}, output}, output.data}.from(
+        share.groups.begin, share.outputs.begin, box.origin);
+    add_planes(share, [&](Index group, Index channel, Address sum) {
+      kernels_.add_box(planes.at(group, channel).data, size.data(), stride.data(), sum.data);
+    });
+    return true;
+  }
+
   // The gaps between the rows hold zeros, so whole vectors cover each plane.
   void add_bias(const WeightShare& share) const override {
-    const Index channels = share.outputs.size;
     const Index lanes = kernels_.lanes;
     const Index vectors =
         std::min(ceil_div(steps_.back().b, lanes) + 1, output_.layout.channel_stride / lanes);
+    add_planes(share, [&](Index group, Index channel, Address sum) {
+      kernels_.add_rows(output_.at(group, channel).data, vectors, lanes, sum.data, 1);
+    });
+  }
+
+  template <class AddPlane>
+  void add_planes(const WeightShare& share, AddPlane add_plane) const {
+    const Index channels = share.outputs.size;
     for (Index group = 0; group < share.groups.size; ++group) {
-      zero_elements(lane_sums_, channels * lanes);
+      zero_elements(lane_sums_, channels * kernels_.lanes);
       for (Index channel = 0; channel < channels; ++channel) {
-        kernels_.add_rows(output_.at(group, channel).data, vectors, lanes,
-                          (lane_sums_ + channel * lanes).data, 1);
+        add_plane(group, channel, lane_sums_ + channel * kernels_.lanes);
       }
       kernels_.add_lanes(lane_sums_.data, share.bias.at(group, 0).data, channels);
     }

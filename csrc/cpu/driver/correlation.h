@@ -34,9 +34,11 @@ struct Correlation {
   TensorLayout input, weights, output, bias;
   std::array<PhasedAxis, kAxes> axes;
 
-  // Of the longest phase.
-  Coordinates extents() const {
-    return {output.size[0], axes[0].length(), axes[1].length(), axes[2].length()};
+  Coordinates extents() const { return extents_of({}); }  // Of the longest phase.
+  Coordinates extents_of(const Coordinates& phase) const {
+    Coordinates size{output.size[0]};
+    for (int a = 0; a < kAxes; ++a) size[a + 1] = axes[a].phases[phase[a + 1]].axis.output;
+    return size;
   }
   Coordinates phase_counts() const {
     return {1, axes[0].phase_count(), axes[1].phase_count(), axes[2].phase_count()};

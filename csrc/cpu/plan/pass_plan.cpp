@@ -230,14 +230,15 @@ void PassPlan::run(const Operands& given, int threads, const PackedWeights* pack
   Operands operands = given;
   if (pass_ == Pass::bias_gradient)
     operands = {{.x = given.read.y, .y = given.read.y}, {.bias = given.written.bias}};
-  if (fills_x_ || fills_weights_) note("filled");
   if (fills_x_) {
+    note("x filled");
     const ActivationStrides& strides =
         pass_ == Pass::both_gradients ? problem_.x_gradient : problem_.x;
     fill({x_layout(problem_, strides), operands.written.x}, {operands.read.bias, problem_.dtype},
          Team(threads));
   }
   if (fills_weights_) {
+    note("weights filled");
     const WeightStrides& strides = pass_ == Pass::both_gradients ? problem_.w_gradient : problem_.w;
     fill({weight_layout(problem_, strides), operands.written.w}, {}, Team(threads));
     fill({bias_layout(problem_, problem_.out_channels), operands.written.bias}, {}, Team(1));
