@@ -2,6 +2,7 @@
 // by one oc_block of weights after another. The order of each sum depends on the ic_block alone.
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cpu/direct/direct.h"
@@ -279,39 +280,36 @@ class DirectCorrelate::Worker {
     return product;
   }
 
-  void store(Tile output, Range outputs) const {
-    const Region whole = output_region(outputs);
-    if (!plan_.phases_apart() || volume(plan_.phases_) == 1)
-      return store_tile(job_.kernels, views_.output, whole, output);
-    // The phases of a row take the place of the groups, so that one copy interleaves them.
-    const Index phases = plan_.phases_[kWidth];
-    const Index width = views_.output.size[kWidth];
-    View view = views_.output;
-    view.group_stride = view.stride[kWidth];
-    view.stride[kWidth] *= phases;
-    output.layout.group_stride = output.layout.elements;
-    Region region = whole;
-    for (Index group = 0; group < task_.groups.size; ++group) {
-      view.data = views_.output.data + (task_.groups.begin + group) * views_.output.group_stride;
-      for (Index set = 0; set < std::ssize(plan_.tap_sets_); set += phases) {
-        for (int a = 0; a < kWidth; ++a) {
-          region.runs[a] = {whole.runs[a].first + plan_.tap_sets_[set].phase[a], task_.box.size[a],
-                            plan_.phases_[a]};
-        }
-        const Tile tile{output.layout, output.data + set * output.layout.elements +
-                                           group * plan_.output_.group_stride};
-        const Range row{task_.box.origin[kWidth], task_.box.size[kWidth]};
-        const Index complete = std::min(row.end(), width / phases) - row.begin;
-        view.size[kWidth] = ceil_div(width, phases);
-        region.groups = {0, phases};
-        region.runs[kWidth] = {row.begin, complete};
-        store_tile(job_.kernels, view, region, tile);
-        if (complete == row.size) continue;
-        region.groups.size = width % phases;
-        region.runs[kWidth] = {row.begin + complete, 1, 1, complete};
-        store_tile(job_.kernels, view, region, tile);
-      }
+  void store(const Tile& output, Range outputs) const {
+    const Coordinates& phases = plan_.phases_;
+    Region region = output_region(outputs);
+    if (!plan_.phases_apart() || volume(phases) == 1) {
+      return store_tile(job_.kernels, views_.output, region, output);
     }
+    // The phases of a row take the place of the groups, so that one copy interleaves them.
+    View view = views_.output;
+    view.group_stride = std::exchange(view.stride[kWidth], view.stride[kWidth] * phases[kWidth]);
+    Tile tile = output;
+    tile.layout.group_stride = output.layout.elements;
+    const Box& box = task_.box;
+    const Index complete =
+        std::min(box.size[kWidth], view.size[kWidth] / phases[kWidth] - box.origin[kWidth]);
+    for_each_position({task_.groups.size, phases[1], phases[2], 1}, [&](const Coordinates& at) {
+      view.data = views_.output.data + (task_.groups.begin + at[0]) * views_.output.group_stride;
+      tile.data = output.at(at[0], 0) +
+                  (at[1] * phases[2] + at[2]) * phases[kWidth] * output.layout.elements;
+      for (const int a : {1, 2})
+        region.runs[a] = {box.origin[a] * phases[a] + at[a], box.size[a], phases[a]};
+      const auto store_columns = [&](Index first, Index count, Index with_phases) {
+        region.groups = {0, with_phases};
+        region.runs[kWidth] = {box.origin[kWidth] + first, count, 1, first};
+        store_tile(job_.kernels, view, region, tile);
+      };
+      store_columns(0, complete, phases[kWidth]);
+      // A row may end before the last phase.
+      if (complete < box.size[kWidth])
+        store_columns(complete, 1, view.size[kWidth] % phases[kWidth]);
+    });
   }
 
   const DirectCorrelate& plan_;
