@@ -293,7 +293,9 @@ std::optional<Estimate> estimate(const Job& job) {
   const TensorLayout &x = job.correlation.output, &y = job.correlation.input;
   const Index lanes = job.kernels.lanes;
   const double weights = real(round_up(x.channels, lanes)) * real(round_up(y.channels, lanes));
-  if (!job.correlation.pointwise() || x.groups > 1 || job.by_position() == y.channels_last() ||
+  // On a single position, the input gradient of a larger kernel can be pointwise too.
+  if (!job.correlation.pointwise() || job.problem.taps() > 1 || x.groups > 1 ||
+      job.by_position() == y.channels_last() ||
       weights * real(job.element_bytes()) > real(kMostWeightBytes)) {
     return std::nullopt;
   }
