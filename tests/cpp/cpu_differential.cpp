@@ -86,11 +86,12 @@ void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options&
   c.check(winograd);
 }
 
-// The gradients are laid out unlike their tensors.
-void check_both_gradients(Random& random, const Problem& p, cpu::Options options) {
+// The gradients are laid out unlike their tensors, if they may `differ`.
+void check_both_gradients(Random& random, const Problem& p, cpu::Options options,
+                          bool differ = true) {
   PassCase c(random, p, Pass::weight_gradient, random_values(random));
   Problem others = p;
-  lay_out_randomly(random, others, Pass::input_gradient);
+  if (differ) lay_out_randomly(random, others, Pass::input_gradient);
   others.y = p.y;
   Operand w(p.dtype, shape_of_w(others), true);
   Operand x_gradient(p.dtype, shape_of_x(others), true);
@@ -139,24 +140,39 @@ void check_thin(Random& random, cpu::Options options, double most_work, std::str
   check_both_gradients(random, problem, options);
 }
 
-// Random problems are too small for a result to be streamed past the caches.
-void check_streamed(Random& random, Index variant, const cpu::Trace& trace) {
-  constexpr Index kGroups = 48, kWidth = 200;
-  const Index height = random.pick({146, 148}), stride = variant / 2 % 2 + 1;
-  Problem problem{.rank = 2, .batch = 3, .groups = kGroups, .w = {3, 3, 3, {0, 0, 1}}};
-  problem.axes[1] = {.input = height, .output = height};
-  problem.axes[2] = {kWidth * stride, kWidth, 3, stride, 1, 1};
-  const auto strides = [&](Index width) -> ActivationStrides {
-    if (variant % 2 == 0) return {kGroups * height * width, height * width, {0, width, 1}};
-    return {kGroups * height * width, 1, {0, width * kGroups, kGroups}};
+// Random problems are too small for a result to be streamed past the caches. The variant's bits
+// choose a depthwise or a pointwise layer, and its layout.
+void check_streamed(Random& random, Index variant) {
+  constexpr Index kWide = 48, kThin = 2, kWidth = 208;
+  const bool depthwise = variant / 2 % 2 == 0, planar = variant % 2 == 0;
+  const Index height = random.pick({141, 142});
+  const cpu::Options options{
+      .family = depthwise ? Family::depthwise : Family::direct,
+      .vectors = depthwise ? cpu::VectorAxis::groups : cpu::kVectorAxes[planar ? 1 : 0]};
+  const auto strides = [&](Index channels) -> ActivationStrides {
+    if (planar) return {channels * height * kWidth, height * kWidth, {0, kWidth, 1}};
+    return {channels * height * kWidth, 1, {0, kWidth * channels, channels}};
   };
-  problem.x = strides(kWidth * stride);
-  problem.y = strides(kWidth);
-  const cpu::Options options{.family = Family::depthwise, .vectors = cpu::VectorAxis::groups};
-  check_case(random, problem, Pass::forward, options, false);
-  check_both_gradients(random, problem, options);
-  if (cpu::default_isa() == "avx512" && !trace.seen.notes.contains("streamed"))
-    throw std::runtime_error("nothing was streamed");
+  for (const Pass pass : {Pass::forward, Pass::both_gradients}) {
+    Problem p{.rank = 2, .batch = 3};
+    p.axes[1] = {.input = height, .output = height};
+    p.axes[2] = {
+        .input = kWidth, .output = kWidth, .kernel = depthwise ? 2 : 1, .pad = depthwise ? 1 : 0};
+    if (depthwise) {
+      p.groups = kWide;
+    } else {
+      p.in_channels = pass == Pass::forward ? kThin : kWide;
+      p.out_channels = pass == Pass::forward ? kWide : kThin;
+    }
+    p.x = strides(p.groups * p.in_channels);
+    p.y = strides(p.groups * p.out_channels);
+    p.w = {p.taps(), p.in_channels * p.taps(), p.taps(), {0, 0, 1}};
+    if (pass == Pass::forward) {
+      check_case(random, p, pass, options, false);
+    } else {
+      check_both_gradients(random, p, options, false);
+    }
+  }
 }
 
 std::string current_case;
@@ -218,8 +234,11 @@ int run_cases(Index count, Index first_seed) {
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
       if (random.one_in(8)) check_thin(random, options, most_work, current_case);
-      if ((seed + 1) % kCasesForOneStreamed == 0)
-        check_streamed(random, seed / kCasesForOneStreamed, trace);
+      if ((seed + 1) % kCasesForOneStreamed == 0) {
+        check_streamed(random, seed / kCasesForOneStreamed);
+        if (cpu::default_isa() == "avx512" && !trace.seen.notes.contains("streamed"))
+          throw std::runtime_error("nothing was streamed");
+      }
       if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
         current_case += "then both gradients\n";
         check_both_gradients(random, problem, options);

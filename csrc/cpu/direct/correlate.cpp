@@ -177,6 +177,7 @@ class DirectCorrelate::Worker {
       });
       inputs = next_block(inputs, plan_.ic_block_, channels, channels);
     } while (inputs.begin > 0);
+    if (streams_) finish_streaming();
   }
 
  private:
@@ -207,7 +208,7 @@ class DirectCorrelate::Worker {
         last_outputs ? next_block(inputs, plan_.ic_block_, channels, channels) : inputs;
     const Range next_outputs = next_block(outputs, plan_.oc_block_, task_.outputs, next.outputs);
     prefetch_.clear();
-    if (last_inputs) prefetch_.add(views_.output, output_region(outputs));
+    if (last_inputs && !streams_) prefetch_.add(views_.output, output_region(outputs));
     if (!packed_) {
       prefetch_.add(views_.weights,
                     weight_region(views_.weights, next.groups, next_outputs, next_inputs));
@@ -230,7 +231,8 @@ class DirectCorrelate::Worker {
                     .a_has_lanes = blocks.across_groups,
                     .start = inputs.begin == 0 ? Start::zero : Start::previous,
                     .bias_stride = bias.layout.channel_stride,
-                    .prefetch = prefetch_next(outputs, inputs)};
+                    .prefetch = prefetch_next(outputs, inputs),
+                    .streams = streams_};
     if (inputs.begin == 0 && views_.bias.data) {
       load_tile(job_.kernels, views_.bias, box_region(task_.groups, outputs), bias);
       product.start = job_.by_position() ? Start::row_bias : Start::column_bias;
@@ -318,6 +320,9 @@ class DirectCorrelate::Worker {
   const Address packed_;
   const Job& job_ = plan_.job_;
   const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(), job_.kernels.dtype};
+  const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() &&
+                        job_.vectors != VectorAxis::groups &&
+                        worth_streaming(job_.kernels, views_.output);
   PrefetchQueue prefetch_;
   Task task_, following_;
   std::vector<Line> positions_;

@@ -160,6 +160,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     const Tile result = tile_of(views_.output, of_x, plan_.x_gradient_);
     multiply(gradient_, y.data, weights_.data, result.data, Start::zero);
     if (!plan_.x_gradient_.in_place) store_tile(kernels_, views_.output, of_x, result, traffic_);
+    if (streams_) finish_streaming();
     return true;
   }
 
@@ -229,7 +230,8 @@ class PointwiseSweep::Reducer final : public BoxReducer {
                        .steps = tables.steps.data(),
                        .step_count = std::ssize(tables.steps),
                        .start = start,
-                       .prefetch = traffic_.prefetch});
+                       .prefetch = traffic_.prefetch,
+                       .streams = streams_ && &tables == &gradient_});
   }
 
   // Across positions, each channel has a vector of sums until the chunk ends.
@@ -259,7 +261,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   Prefetch* prefetch_next(Index box_index, const WeightShare& share, const Region& of_x) {
     const Box next = plan_.grid_[std::min(box_index + 1, plan_.grid_.count() - 1)];
     prefetch_.clear();
-    prefetch_.add(views_.output, of_x);
+    if (!streams_) prefetch_.add(views_.output, of_x);
     prefetch_.add(views_.input, box_region(kGroup, share.outputs, next));
     prefetch_.add(x_, box_region(kGroup, share.inputs, next));
     return prefetch_.spread_over(2 * volume(listed_size_) * share.inputs.size * share.outputs.size /
@@ -276,6 +278,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   const Tile weights_{plan_.weights_, scratch_[kWeights]};
   // x times y, and y times the weights.
   Tables sums_{.exchanged = plan_.across_inputs_}, gradient_{.exchanged = job_.by_position()};
+  const bool streams_ = plan_.x_gradient_.in_place && worth_streaming(kernels_, views_.output);
   Coordinates listed_size_{};
   PrefetchQueue prefetch_;
   Traffic traffic_;

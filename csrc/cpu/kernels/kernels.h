@@ -73,6 +73,7 @@ struct Product {
   const void* bias = nullptr;
   Index bias_stride = 0;
   Prefetch* prefetch = nullptr;
+  bool streams = false;  // See Traffic.
 };
 
 // For each row k of the weights and p of the inputs, both of them contiguous:

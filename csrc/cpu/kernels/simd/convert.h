@@ -105,19 +105,26 @@ TILECONV_INLINE void store(Stored* to, V value) {
   write(to, Format<Stored>::narrow(value));
 }
 
+template <class Stored>
+inline constexpr bool kStreamsLines = kVectorBytes == 64 && sizeof(Stored) >= sizeof(float);
+
 // Past the caches, where a vector is a whole line. `to` is aligned to it.
 template <class Stored, class V>
 TILECONV_INLINE void stream(Stored* to, V value) {
 #if defined(TILECONV_AVX512)
-  if constexpr (sizeof(Stored) == sizeof(value[0]))
+  if constexpr (kStreamsLines<Stored>)
     return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __builtin_bit_cast(__m512i, value));
 #endif
   store(to, value);
 }
 
+// Streams only what is aligned.
 template <class Stored, class V>
 TILECONV_INLINE void store_or_stream(Stored* to, V value, bool streams) {
-  if (streams && reinterpret_cast<std::uintptr_t>(to) % kVectorBytes == 0) return stream(to, value);
+  const std::uintptr_t forbidden = streams ? kVectorBytes - 1 : ~std::uintptr_t{0};
+  if (kStreamsLines<Stored> &&
+      __builtin_expect((reinterpret_cast<std::uintptr_t>(to) & forbidden) == 0, 0))
+    return stream(to, value);
   store(to, value);
 }
 

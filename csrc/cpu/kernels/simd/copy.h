@@ -39,20 +39,6 @@ TILECONV_INLINE Index misalignment(const To* at) {
   return static_cast<Index>(reinterpret_cast<std::uintptr_t>(at) / sizeof(To) % kLanes<T>);
 }
 
-// A row of at least one vector. The lines at its ends are shared, so they are stored as usual.
-template <class T, class From, class To>
-TILECONV_INLINE void stream_row(const From* from, To* to, Index length, Prefetch* prefetch) {
-  Index i = (kLanes<T> - misalignment<T>(to)) % kLanes<T>;
-  if (i > 0) store_first(to, load(from), i);
-  while (i + kLanes<T> <= length) {
-    const Index vectors = smaller((length - i) / kLanes<T>, kStepsBetweenPrefetches);
-    prefetch_ahead(prefetch, vectors * kFmasOfCopy);
-    for (const Index end = i + vectors * kLanes<T>; i < end; i += kLanes<T>)
-      stream(to + i, load(from + i));
-  }
-  if (i < length) store_first(to + i, load_first(from + i, length - i), length - i);
-}
-
 template <class T, class From, class To>
 void copy_rows(const void* source, void* target, const CopyAxis* axes, Traffic traffic) {
   const Index length = axes[3].size;
@@ -63,11 +49,8 @@ void copy_rows(const void* source, void* target, const CopyAxis* axes, Traffic t
               walk<1>(from, to, axes + 2, visit);
             });
   };
-  if (traffic.streams && length >= kLanes<T>) {
-    walk<3>(static_cast<const From*>(source), static_cast<To*>(target), axes,
-            [=](const From* from, To* to) { stream_row<T>(from, to, length, traffic.prefetch); });
-  } else if (length == kLanes<T>) {
-    each_row([](const From* from, To* to) { store(to, load(from)); });
+  if (length == kLanes<T>) {
+    each_row([=](const From* from, To* to) { store_or_stream(to, load(from), traffic.streams); });
   } else if (length > kLanes<T>) {
     each_row([length](const From* from, To* to) {
       cover<T>(length, [=](Index i) { store(to + i, load(from + i)); });
@@ -93,7 +76,7 @@ TILECONV_INLINE void transpose_square(const From* from, Index from_stride, To* t
     }
   }
   transpose(rows);
-  if (kFullHeight && kFullWidth && streams) {
+  if (streams) {
     TILECONV_UNROLL
     for (int i = 0; i < kLanes<T>; ++i) stream(to + i * to_stride, rows[i]);
     return;
@@ -109,7 +92,7 @@ TILECONV_INLINE void transpose_square(const From* from, Index from_stride, To* t
   }
 }
 
-template <class T, bool kFullHeight, bool kFullWidth, class From, class To>
+template <class T, bool kFullHeight, bool kFullWidth, bool kStreams = false, class From, class To>
 void transpose_squares(const From* source, To* target, const CopyAxis* axes, Traffic traffic) {
   const CopyAxis down = axes[2];
   const CopyAxis across = axes[3];
@@ -117,15 +100,14 @@ void transpose_squares(const From* source, To* target, const CopyAxis* axes, Tra
   const Index last_column = kFullWidth ? across.size - kLanes<T> : 0;
   walk<2>(source, target, axes, [=](const From* from, To* to) {
     // A streamed run goes on from its first whole line.
-    const bool streams = kFullHeight && traffic.streams && across.to % kLanes<T> == 0;
-    for (Index row = streams ? -misalignment<T>(to) : 0; row < down.size; row += kLanes<T>) {
+    for (Index row = kStreams ? -misalignment<T>(to) : 0; row < down.size; row += kLanes<T>) {
       const Index i = row < 0 ? 0 : smaller(row, last_row);
       for (Index column = 0; column < across.size; column += kLanes<T>) {
         const Index j = smaller(column, last_column);
         prefetch_ahead(traffic.prefetch, kLanes<T> * kFmasOfCopy);
         transpose_square<T, kFullHeight, kFullWidth>(from + i * down.from + j, down.from,
                                                      to + j * across.to + i, across.to, down.size,
-                                                     across.size, streams && i == row);
+                                                     across.size, kStreams && i == row);
       }
     }
   });
@@ -172,12 +154,12 @@ bool try_interleave(const From* source, To* target, const CopyAxis* axes, Traffi
     if (across.size == kWays && down.from == kWays) {
       walk<2>(source, target, axes, [=](const From* from, To* to) {
         prefetch_ahead(traffic.prefetch, fmas);
-        interleave<T, kWays, true>(from, to, across.to, down.size, false);
+        interleave<T, kWays, true>(from, to, across.to, down.size);
       });
     } else if (down.size == kWays && across.to == kWays) {
       walk<2>(source, target, axes, [=](const From* from, To* to) {
         prefetch_ahead(traffic.prefetch, fmas);
-        interleave<T, kWays, false>(from, to, down.from, across.size, traffic.streams);
+        interleave<T, kWays, false>(from, to, down.from, across.size);
       });
     } else {
       return try_interleave<T, 2 * kWays>(source, target, axes, traffic);
@@ -193,7 +175,9 @@ void copy_transposed(const void* source, void* target, const CopyAxis* axes, Tra
   if (try_interleave<T>(from, to, axes, traffic)) return;
   const bool tall = axes[2].size >= kLanes<T>;
   const bool wide = axes[3].size >= kLanes<T>;
-  if (tall && wide) {
+  if (kStreamsLines<To> && tall && wide && traffic.streams && axes[3].to % kLanes<T> == 0) {
+    transpose_squares<T, true, true, kStreamsLines<To>>(from, to, axes, traffic);
+  } else if (tall && wide) {
     transpose_squares<T, true, true>(from, to, axes, traffic);
   } else if (tall) {
     transpose_squares<T, true, false>(from, to, axes, traffic);

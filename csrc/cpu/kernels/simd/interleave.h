@@ -18,9 +18,9 @@ TILECONV_INLINE Vector<T> load_up_to(const From* from, Index count) {
 }
 
 template <class T, class To>
-TILECONV_INLINE void store_up_to(To* to, Vector<T> value, Index count, bool streams = false) {
+TILECONV_INLINE void store_up_to(To* to, Vector<T> value, Index count) {
   if (count >= kLanes<T>) {
-    store_or_stream(to, value, streams);
+    store(to, value);
   } else if (count > 0) {
     store_first(to, value, count);
   }
@@ -28,8 +28,7 @@ TILECONV_INLINE void store_up_to(To* to, Vector<T> value, Index count, bool stre
 
 // Moves `count` positions, a vector's worth at most, between kWays planes and one run.
 template <class T, int kWays, bool kToPlanes, class From, class To>
-TILECONV_INLINE void interleave_vector(const From* from, To* to, Index plane_stride, Index count,
-                                       bool streams) {
+TILECONV_INLINE void interleave_vector(const From* from, To* to, Index plane_stride, Index count) {
   constexpr int kWidth = kLanes<T>;
   constexpr std::make_integer_sequence<int, kWidth> kAll;
   Vector<T> now[kWays];
@@ -58,21 +57,19 @@ TILECONV_INLINE void interleave_vector(const From* from, To* to, Index plane_str
     if constexpr (kToPlanes) {
       store_up_to<T>(to + i * plane_stride, now[i], count);
     } else {
-      store_up_to<T>(to + i * kWidth, now[i], count * kWays - i * kWidth, streams);
+      store_up_to<T>(to + i * kWidth, now[i], count * kWays - i * kWidth);
     }
   }
 }
 
 template <class T, int kWays, bool kToPlanes, class From, class To>
-TILECONV_INLINE void interleave(const From* from, To* to, Index plane_stride, Index positions,
-                                bool streams) {
+TILECONV_INLINE void interleave(const From* from, To* to, Index plane_stride, Index positions) {
   for (; positions >= kLanes<T>; positions -= kLanes<T>) {
-    interleave_vector<T, kWays, kToPlanes>(from, to, plane_stride, kLanes<T>, streams);
+    interleave_vector<T, kWays, kToPlanes>(from, to, plane_stride, kLanes<T>);
     from += kLanes<T> * (kToPlanes ? kWays : 1);
     to += kLanes<T> * (kToPlanes ? 1 : kWays);
   }
-  if (positions > 0)
-    interleave_vector<T, kWays, kToPlanes>(from, to, plane_stride, positions, streams);
+  if (positions > 0) interleave_vector<T, kWays, kToPlanes>(from, to, plane_stride, positions);
 }
 
 // Reads every second element, and none after the last of them.

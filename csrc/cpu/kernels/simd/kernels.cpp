@@ -44,6 +44,7 @@ void multiply(const Product& product) {
                                 ? EvenPieces(run, kStepsInRegisters)
                                 : EvenPieces(product.step_count / run, kStepsInRegisters / run);
   Product piece = product;
+  piece.streams = false;  // The next piece reads c.
   for (Index done = 0; done < product.step_count; done += piece.step_count) {
     piece.steps = product.steps + done;
     piece.step_count = long_runs ? pieces.at(done % run) : pieces.at(done / run) * run;

@@ -123,6 +123,7 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
   T* const c = static_cast<T*>(product.c);
   const T* const bias = static_cast<const T*>(product.bias);
   const Index bias_stride = product.bias_stride;
+  const bool streams = !kLanesInA && product.streams;
   const auto finish = [&](auto total) __attribute__((always_inline)) {
     T* c_columns[kColumns];
     TILECONV_UNROLL
@@ -132,7 +133,7 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
       const Index row = rows[r].out;
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        store(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j));
+        store_or_stream(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j), streams);
       }
     }
   };
