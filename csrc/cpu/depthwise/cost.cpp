@@ -20,8 +20,9 @@ constexpr Index kNearSums = 256;
 // For each input of a run, across groups and across positions.
 constexpr Rate kLoad{"stencil_load", 0.1};
 constexpr Rate kUnalignedLoad{"stencil_unaligned_load", 0.5};
-constexpr Rate kRun{"stencil_run", 16};
-constexpr Rate kRibbon{"stencil_ribbon", 24};
+// For each output that a ribbon has room for.
+constexpr Rate kRun{"stencil_run", 1};
+constexpr Rate kRibbon{"stencil_ribbon", 1.5};
 // For each vector of a tensor.
 constexpr Rate kStream{"stencil_stream", 0.5};
 // These tiles move faster than others: they have no padding, and the copies prefetch.
@@ -54,10 +55,11 @@ Cost ribbons_of(const Job& job, const Correlation& correlation, bool reduces) {
     const double runs = real(
         shape.period * ceil_div(axis.kernel, shape.period * job.kernels.stencils->longest_run));
     const double outputs = real(axis.output), ribbons = outputs / real(shape.length);
+    const double room = ribbons * real(job.kernels.stencils->longest_ribbon);
     const double inputs = runs * (outputs - ribbons) + ribbons * real(axis.kernel);
     row = row +
-          tap_rows * (outputs * real(axis.kernel) * fma + inputs * load + ribbons * runs * kRun) +
-          ribbons * real(deep.phase_count() * crossing.phase_count()) * kRibbon;
+          tap_rows * (outputs * real(axis.kernel) * fma + inputs * load + room * runs * kRun) +
+          room * real(deep.phase_count() * crossing.phase_count()) * kRibbon;
   }
   Coordinates rows = correlation.extents();
   rows[1 + ribbon_axis(job)] = 1;

@@ -13,8 +13,9 @@ namespace {
 // The input's buffer is free for its gradient, once the weights have had it.
 enum Buffer : std::uint8_t { kX, kY, kSums, kWeights, kZeros };
 
-// This many boxes have sums of their own, since rounding errors grow with the length of one.
-constexpr Index kBoxesInSum = 8;
+// Boxes of about this many vectors have sums of their own, since rounding errors grow with the
+// length of one.
+constexpr Index kVectorsInSum = 1024;
 
 class StencilReduce final : public Driver {
  public:
@@ -49,6 +50,7 @@ class StencilReduce final : public Driver {
                           .outputs = Split(1, 1),
                           .inputs = Split(1, 1)};
   const Grid grid_ = tiling_.choose_grid(wanted_chunks(job_, shares_));
+  const Index boxes_in_sum_ = ceil_div(kVectorsInSum, vectors_in(job_, grid_.largest(), 1));
   const TileLayout box_sums_ = tiling_.sums_layout(forward_.weights);
   const TileLayout box_bias_ = tiling_.sums_layout(forward_.bias);
   const TileLayout weights_ = tiling_.weights_layout(job_.correlation.weights);
@@ -68,13 +70,13 @@ class StencilReduce::Reducer final : public BoxReducer {
     Prefetch* const prefetch = prefetch_next(portion, portion_after(box_index, share));
     const Tile y = plan_.y_.load(y_, portion, scratch_[kY], prefetch);
     const Tile x = plan_.x_.load(x_, portion, scratch_[kX], prefetch);
-    const Index in_sum = (box_index - share.boxes.begin) % kBoxesInSum;
+    const Index in_sum = (box_index - share.boxes.begin) % plan_.boxes_in_sum_;
     if (in_sum == 0) zero_elements(sums_.data, sum_elements_);
     ribbons_.run(kernels_.stencils->reduce, plan_.forward_, portion.box,
                  {x, sums_, y, bias_, share.groups.size}, {prefetch});
     if (start == Start::zero)
       zero_planes(share.weights, share.groups.size, 1, plan_.problem_.taps());
-    const bool ends_sum = in_sum + 1 == kBoxesInSum || box_index + 1 == share.boxes.end();
+    const bool ends_sum = in_sum + 1 == plan_.boxes_in_sum_ || box_index + 1 == share.boxes.end();
     if (ends_sum && !add_to_share(share)) return false;
     if (!plan_.sweeps_) return true;
 

@@ -39,7 +39,7 @@ struct Ribbon {
     return kKind == Lanes::positions ? row.lanes : block_lanes;
   }
 
-  // Each term is the product of two of these, and is added to the third. `kKnown` lie inside.
+  // Adds a run's terms to `outputs`, or to `taps` if it reduces. The inputs `kKnown` lie inside.
   template <bool kReduces, std::uint32_t kKnown, int kChains, int kTaps>
   TILECONV_INLINE void add_terms(const StencilRow& row, const TapRun& run, V (&outputs)[kOutputs],
                                  V (&taps)[kChains][kTaps]) const {
@@ -98,13 +98,13 @@ struct Ribbon {
   TILECONV_INLINE void load_outputs(const StencilRow& row, V (&outputs)[kOutputs]) const {
     const auto mask = lane_mask<T>((1U << out_lanes(row)) - 1);
     const T* from = out + row.out;
-    V totals[2] = {load(bias)};
+    V totals[2] = {};
     TILECONV_UNROLL
     for (int r = 0; r < kOutputs; ++r, from = pinned(from + stencil.out.step)) {
       outputs[r] = __builtin_expect(r < stencil.outputs, 1) ? load_lanes(from, mask) : V{};
       totals[r % 2] += outputs[r];
     }
-    store(bias, totals[0] + totals[1]);
+    store(bias, load(bias) + (totals[0] + totals[1]));
   }
 
   TILECONV_INLINE void store_outputs(const StencilRow& row, const V (&outputs)[kOutputs]) const {
