@@ -37,7 +37,7 @@ inline constexpr Index kTileRows = longest_side_beside(kTileColumns);
 inline constexpr Index kResidentBytes = 512 * kVectorBytes;
 
 // A burst of requests would stall the FMAs behind it, so they are made a few at a time.
-inline constexpr Index kStepsBetweenPrefetches = 16;
+inline constexpr Index kStepsBetweenPrefetches = 8;
 
 TILECONV_INLINE bool has_work(const Prefetch* prefetch) {
   return prefetch != nullptr && prefetch->next != prefetch->end;
