@@ -66,7 +66,11 @@ Index DirectTiles::staged_bytes() const {
   const Blocking blocks = input_blocking(job_);
   const Index inputs = round_up(contents_.groups, blocks.group_unit()) *
                        round_up(contents_.inputs, blocks.channel_unit());
-  return inputs * job_.element_bytes() + (job_.by_position() ? output_bytes(job_, contents_) : 0);
+  // A stride that skips part of each cache line prefetches that part too.
+  const PhasedAxis& row = job_.correlation.axes[2];
+  const bool skips = !job_.correlation.input.channels_last() && 2 * row.residues <= row.stride();
+  return inputs * (skips ? 2 : 1) * job_.element_bytes() +
+         (job_.by_position() ? output_bytes(job_, contents_) : 0);
 }
 
 // Planar rows are cut at whole vectors, unless a huge dilated kernel makes even one too large.
