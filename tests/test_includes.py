@@ -14,10 +14,11 @@ ROWS = [
     ["cpu/kernels", "cpu/kernels/simd"],
     ["cpu/tile"],
     ["cpu/driver"],
-    ["cpu/direct", "cpu/depthwise", "cpu/winograd"],
+    ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/norm"],
     ["cpu/plan"],
     ["cpu"],
     ["aten"],
+    ["aten/fused"],
     ["bindings"],
 ]
 MAY_INCLUDE = {

@@ -1,0 +1,105 @@
+#include "aten/fused/expressions.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/group_norm.h>
+#include <ATen/ops/hardsigmoid.h>
+#include <ATen/ops/hardswish.h>
+#include <ATen/ops/instance_norm.h>
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/relu6.h>
+#include <ATen/ops/silu.h>
+
+namespace tileconv::aten::fused {
+namespace {
+
+struct TorchActivation {
+  std::string_view name;
+  at::Tensor (*apply)(const at::Tensor& x, double slope);
+};
+
+// In the order of ActivationKind.
+constexpr TorchActivation kTorchActivations[] = {
+    {"none", [](const at::Tensor& x, double) { return x; }},
+    {"relu", [](const at::Tensor& x, double) { return x.relu(); }},
+    {"relu6", [](const at::Tensor& x, double) { return at::relu6(x); }},
+    {"leaky_relu", [](const at::Tensor& x, double slope) { return at::leaky_relu(x, slope); }},
+    {"silu", [](const at::Tensor& x, double) { return at::silu(x); }},
+    {"gelu", [](const at::Tensor& x, double) { return at::gelu(x); }},
+    {"gelu_tanh", [](const at::Tensor& x, double) { return at::gelu(x, "tanh"); }},
+    {"hardswish", [](const at::Tensor& x, double) { return at::hardswish(x); }},
+    {"sigmoid", [](const at::Tensor& x, double) { return x.sigmoid(); }},
+    {"hardsigmoid", [](const at::Tensor& x, double) { return at::hardsigmoid(x); }},
+};
+static_assert(std::size(kTorchActivations) == kActivationKinds);
+
+}  // namespace
+
+Activation parse_activation(std::string_view name, double slope) {
+  for (int kind = 0; kind < kActivationKinds; ++kind) {
+    if (kTorchActivations[kind].name == name) return {static_cast<ActivationKind>(kind), slope};
+  }
+  std::string names;
+  for (const TorchActivation& known : kTorchActivations) {
+    names.append(names.empty() ? "" : ", ").append(known.name);
+  }
+  C10_THROW_ERROR(ValueError,
+                  c10::str("activation must be one of ", names, ", but got '", name, "'"));
+}
+
+NormKind parse_norm_kind(std::string_view name) {
+  if (name == "batch") return NormKind::batch;
+  if (name == "instance") return NormKind::instance;
+  TORCH_CHECK_VALUE(name == "group", "kind must be one of batch, instance, group, but got '", name,
+                    "'");
+  return NormKind::group;
+}
+
+void check_as_functional(const at::Tensor& input, const NormSettings& settings) {
+  constexpr auto kOneValue =
+      "Expected more than 1 value per channel when training, got input size ";
+  const c10::SymIntArrayRef sizes = input.sym_sizes();
+  c10::SymInt values = 1;
+  for (std::size_t axis = 2; axis < sizes.size(); ++axis) values *= sizes[axis];
+  if (settings.kind == NormKind::instance) {
+    TORCH_CHECK_VALUE(!settings.use_input_stats || values != 1,
+                      "Expected more than 1 spatial element when training, got input size "
+                      "torch.Size(",
+                      sizes, ")");
+  } else if (settings.kind == NormKind::batch) {
+    TORCH_CHECK_VALUE(!settings.use_input_stats || values * input.sym_size(0) != 1, kOneValue,
+                      "torch.Size(", sizes, ")");
+    TORCH_CHECK_VALUE(!(settings.use_input_stats && settings.eps <= 0),
+                      "batch_norm eps must be positive during training, but got ", settings.eps);
+    TORCH_CHECK_VALUE(!(settings.eps < 0), "batch_norm eps must be non-negative, but got ",
+                      settings.eps);
+  } else {
+    TORCH_CHECK(input.dim() >= 2, "Expected at least 2 dimensions for input tensor but received ",
+                input.dim());
+    TORCH_CHECK_VALUE(settings.groups != 0, "groups must be positive, but got 0");
+    TORCH_CHECK_VALUE(sizes[0] * sizes[1] / settings.groups * values != 1, kOneValue, sizes, " in ",
+                      settings.groups, " groups");
+  }
+}
+
+at::Tensor torch_norm(const at::Tensor& input, const NormParameters& parameters,
+                      const NormSettings& settings) {
+  const auto& [weight, bias, mean, variance] = parameters;
+  const bool cudnn = at::globalContext().userEnabledCuDNN();
+  if (settings.kind == NormKind::group) {
+    return at::group_norm(input, settings.groups, weight, bias, settings.eps, cudnn);
+  }
+  const auto norm = settings.kind == NormKind::batch ? at::batch_norm : at::instance_norm;
+  return norm(input, weight, bias, mean, variance, settings.use_input_stats, settings.momentum,
+              settings.eps, cudnn);
+}
+
+at::Tensor torch_activate(at::Tensor input, const at::Tensor& scale, const at::Tensor& residual,
+                          Activation activation) {
+  if (scale.defined()) input = input.mul(scale);
+  if (residual.defined()) input = input.add(residual);
+  return kTorchActivations[static_cast<int>(activation.kind)].apply(input, activation.slope);
+}
+
+}  // namespace tileconv::aten::fused

@@ -1,0 +1,71 @@
+#include "aten/fused/tensors.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+
+#include "cpu/runtime/pages.h"
+
+namespace tileconv::aten::fused {
+namespace {
+
+at::DimVector dense_strides(c10::IntArrayRef sizes, bool channels_last) {
+  at::DimVector strides(sizes.size(), 1);
+  Index stride = channels_last ? sizes[1] : 1;
+  for (auto axis = std::ssize(sizes) - 1; axis >= 0; --axis) {
+    if (channels_last && axis == 1) continue;
+    strides[axis] = stride;
+    stride *= sizes[axis];
+  }
+  return strides;
+}
+
+bool has_layouts(const at::Tensor& tensor) {
+  return tensor.dim() >= 3 && tensor.dim() <= 5 && tensor.layout() == at::kStrided &&
+         !tensor.is_nested();
+}
+
+}  // namespace
+
+DType dtype_of(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kFloat) return DType::float32;
+  if (type == at::kDouble) return DType::float64;
+  return type == at::kBFloat16 ? DType::bfloat16 : DType::float16;
+}
+
+int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+bool is_channels_last(const at::Tensor& tensor) {
+  if (!has_layouts(tensor)) return false;
+  if (tensor.dim() > 3) return tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+  return tensor.sym_size(1) > 1 && tensor.sym_stride(1) == 1 &&
+         tensor.sym_stride(2) >= tensor.sym_size(1);
+}
+
+at::Tensor empty_result(c10::IntArrayRef sizes, at::ScalarType type, bool channels_last) {
+  at::Tensor result =
+      at::detail::empty_strided_cpu(sizes, dense_strides(sizes, channels_last), type);
+  cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
+  return result;
+}
+
+at::Tensor dense(const at::Tensor& tensor, bool channels_last) {
+  if (!tensor.defined()) return tensor;
+  const at::DimVector strides = dense_strides(tensor.sizes(), channels_last);
+  for (Index axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.size(axis) != 1 && tensor.stride(axis) != strides[axis]) {
+      return empty_result(tensor.sizes(), tensor.scalar_type(), channels_last).copy_(tensor);
+    }
+  }
+  return tensor;
+}
+
+at::Tensor in_layout_of(const at::Tensor& input, const at::Tensor& result) {
+  if (!has_layouts(result) || result.dim() != input.dim()) return result;
+  if (!is_channels_last(input)) return result.contiguous();
+  // Memory formats would serve neither three axes nor vmap.
+  const at::Tensor moved = result.movedim(1, -1);
+  return moved.is_contiguous() ? result : moved.contiguous().movedim(-1, 1);
+}
+
+}  // namespace tileconv::aten::fused
