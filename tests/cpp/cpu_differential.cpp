@@ -51,13 +51,18 @@ constexpr const char* kVariants[] = {
     "sweep staged",
     "sums across inputs",
     "sums across outputs",
+    "flat outputs",
+    "outputs beyond the input",
+    "shared input",
+    "squares in place",
+    "thin parts",
 };
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
 
 void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options& options,
                 bool winograd) {
-  PassCase c(random, p, pass, random_values(random));
+  PassCase c(random, p, pass, winograd && random.one_in(2) ? Values::flat : random_values(random));
   void* bias = c.has_bias ? c.bias.data() : nullptr;
   Operands operands{{.x = c.x.data(), .y = c.y.data()}, {.w = c.w.data(), .bias = bias}};
   if (pass == Pass::forward) {
@@ -82,6 +87,19 @@ void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options&
   if (run(1, nullptr) != run(random_threads(random), packs ? &packed : nullptr) &&
       c.values != Values::non_finite) {
     throw std::runtime_error("the bits depend on the threads or the packing");
+  }
+  if (c.values == Values::flat && c.reduces()) c.w.check_unreached_taps();
+  // Weights that repeat can give unequal windows the same terms.
+  const bool weights_repeat =
+      c.w.span() < std::ssize(c.w.offsets()) ||
+      std::ranges::any_of(
+          p.axes,
+          [&](const Axis& axis) { return axis.kernel > 1 && p.w.tap[&axis - p.axes.data()] == 0; });
+  if (c.values == Values::flat && !c.reduces() && c.result().span() > 0 && !weights_repeat) {
+    const bool forward = pass == Pass::forward;
+    c.result().check_flat(forward ? p.out_channels : p.in_channels,
+                          forward ? Extents{1, 1, 1} : p.extents(&Axis::stride),
+                          c.has_bias ? &c.bias : nullptr);
   }
   c.check(winograd);
 }

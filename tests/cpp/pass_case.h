@@ -10,8 +10,9 @@
 
 namespace tileconv::test {
 
-// Positive values make rounding errors add up. With integers, a result must be exact.
-enum class Values : std::uint8_t { signed_reals, positive_reals, integers, non_finite };
+// Positive values make rounding errors add up. With integers, a result must be exact. Flat
+// values are signed reals, with patches in which neighbours are equal or zero.
+enum class Values : std::uint8_t { signed_reals, positive_reals, integers, non_finite, flat };
 
 inline Values random_values(Random& random) {
   return random.pick({Values::signed_reals, Values::signed_reals, Values::positive_reals,
@@ -24,7 +25,7 @@ class Operand : public GuardedTensor {
   Operand(DType dtype, const Shape& shape, bool guard_end)
       : GuardedTensor(dtype, shape, guard_end), dtype_(dtype), shape_(shape), sums_(span()) {}
 
-  void fill(Random& random, Values values, bool with_non_finite) {
+  void fill(Random& random, Values values, bool with_non_finite, bool is_activation = false) {
     for (const Index offset : offsets()) {
       const double real = random.uniform();
       // Kept from zero, which would hide an infinity.
@@ -34,6 +35,9 @@ class Operand : public GuardedTensor {
       } else {
         set(offset, values == Values::positive_reals ? std::abs(real) : signed_real);
       }
+    }
+    if (values == Values::flat && is_activation && span() > 0) {
+      for (Index left = random.between(1, 4); left > 0; --left) paint_patch(random);
     }
     constexpr double kInfinity = std::numeric_limits<double>::infinity();
     for (Index left = random.between(1, 3); with_non_finite && span() > 0 && left > 0; --left) {
@@ -80,10 +84,92 @@ class Operand : public GuardedTensor {
     if (!gaps_untouched()) throw std::runtime_error("a gap in the result was written");
   }
 
+  // Where all channels of a group have the same terms as at a neighbour, `spacing` away, they must
+  // have its bits. Where they have no term but zeros, they must be the bias.
+  void check_flat(Index channels, const Extents& spacing, const Operand* bias) const {
+    for_each_index({1, shape_.outer_size[0], shape_.outer_size[1] / channels}, [&](const Extents&
+                                                                                       outer) {
+      const auto in_all_channels = [&](auto holds) {
+        for (Index channel = outer[2] * channels; channel < (outer[2] + 1) * channels; ++channel) {
+          if (!holds(outer[1] * shape_.outer_stride[0] + channel * shape_.outer_stride[1], channel))
+            return false;
+        }
+        return true;
+      };
+      for_each_index(shape_.size, [&](const Extents& at) {
+        const Index own = offset_of(at, shape_.stride);
+        const auto bias_of = [&](Index channel) { return bias != nullptr ? (*bias)[channel] : 0; };
+        if (in_all_channels([&](Index i, Index c) {
+              return sums_[i + own - lowest()].size == std::abs(bias_of(c));
+            }) &&
+            !in_all_channels([&](Index i, Index c) { return get(i + own) == bias_of(c); })) {
+          throw std::runtime_error("a window of zeros doesn't give the bias");
+        }
+        for (const Extents& step :
+             {Extents{0, 0, 1}, {0, 1, -1}, {0, 1, 0}, {0, 1, 1}, {1, 0, 0}}) {
+          Extents next = at;
+          bool inside = true;
+          for (int a = 0; a < kAxes; ++a) {
+            next[a] += step[a] * spacing[a];
+            inside &= next[a] >= 0 && next[a] < shape_.size[a];
+          }
+          const Index other = offset_of(next, shape_.stride);
+          if (inside && in_all_channels([&](Index i, Index) {
+                return sums_[i + own - lowest()] == sums_[i + other - lowest()];
+              }) &&
+              !in_all_channels([&](Index i, Index) { return get(i + own) == get(i + other); })) {
+            throw std::runtime_error("equal windows differ");
+          }
+        }
+      });
+    });
+  }
+
+  // For a weight gradient: a tap without a term in any channel must be zero.
+  void check_unreached_taps() const {
+    const Index taps = volume(shape_.size);
+    for (Index tap = 0; tap < taps; ++tap) {
+      bool reached = false, zero = true;
+      for (Index i = tap; i < std::ssize(offsets()); i += taps) {
+        reached |= sums_[offsets()[i] - lowest()].size > 0;
+        zero &= get(offsets()[i]) == 0;
+      }
+      if (!reached && !zero) throw std::runtime_error("a tap without terms isn't zero");
+    }
+  }
+
  private:
   struct Sum {
     double value = 0, size = 0;
+    bool operator==(const Sum&) const = default;
   };
+
+  // In a box, each position copies a neighbour, or becomes a zero of either sign.
+  void paint_patch(Random& random) {
+    const Extents step =
+        random.pick<Extents>({{}, {}, {0, 0, 1}, {0, 1, 0}, {0, 1, 1}, {0, 1, -1}, {1, 0, 0}});
+    const bool everywhere = random.one_in(8);
+    Extents begin{}, end = shape_.size;
+    for (int a = 0; a < kAxes && !everywhere; ++a) {
+      begin[a] = std::max<Index>(0, random.between(-3, shape_.size[a] - 1));
+      end[a] = begin[a] + random.between(1, 12);
+    }
+    const Index spared = everywhere ? random.between(0, volume(shape_.size) - 1) : -1;
+    for (Index plane = 0; plane < std::ssize(offsets()); plane += volume(shape_.size)) {
+      Index position = 0;
+      for_each_index(shape_.size, [&](const Extents& at) {
+        const Index offset = offsets()[plane + position];
+        bool inside = position++ != spared;
+        for (int a = 0; a < kAxes; ++a) {
+          inside &= at[a] >= begin[a] && at[a] < end[a] && at[a] >= step[a] &&
+                    at[a] - step[a] < shape_.size[a];
+        }
+        if (inside)
+          set(offset,
+              step == Extents{} ? 0.0 * get(offset) : get(offset - offset_of(step, shape_.stride)));
+      });
+    }
+  }
 
   DType dtype_;
   Shape shape_;
@@ -105,8 +191,9 @@ struct PassCase {
         has_bias(random.one_in(2)) {
     // Padding counts as real zeros, which the reference skips, so nothing infinite may meet it.
     const bool non_finite = values == Values::non_finite;
-    if (&result() != &x) x.fill(random, values, non_finite);
-    if (&result() != &y) y.fill(random, values, non_finite && (!reduces() || !reads_padding(p)));
+    if (&result() != &x) x.fill(random, values, non_finite, true);
+    if (&result() != &y)
+      y.fill(random, values, non_finite && (!reduces() || !reads_padding(p)), true);
     if (reduces()) {
       for_each_term(p, [&](Index i, Index j, Index k) { w.add(j, x[i] * y[k]); });
       y.for_each_element([&](Index offset, Index channel) { bias.add(channel, y[offset]); });

@@ -145,8 +145,9 @@ class StencilReduce::Reducer final : public BoxReducer {
 bool StencilReduce::run(const Operands& operands, Address /*packed*/, Team team) const {
   return sums_.run(
       {weight_layout(problem_, sweeps_ ? problem_.w_gradient : problem_.w), operands.written.w},
-      {forward_.bias, operands.written.bias}, team,
-      [&](const Scratch& scratch) { return std::make_unique<Reducer>(*this, operands, scratch); });
+      {forward_.bias, operands.written.bias}, team, [&](const Scratch& scratch, const Reduction&) {
+        return std::make_unique<Reducer>(*this, operands, scratch);
+      });
 }
 
 }  // namespace

@@ -286,10 +286,11 @@ class PointwiseSweep::Reducer final : public BoxReducer {
 
 bool PointwiseSweep::run(const Operands& operands, Address /*packed*/, Team team) const {
   const Problem& problem = job_.problem;
-  return sums_.run(
-      {weight_layout(problem, problem.w_gradient), operands.written.w},
-      {bias_layout(problem, problem.out_channels), operands.written.bias}, team,
-      [&](const Scratch& scratch) { return std::make_unique<Reducer>(*this, operands, scratch); });
+  return sums_.run({weight_layout(problem, problem.w_gradient), operands.written.w},
+                   {bias_layout(problem, problem.out_channels), operands.written.bias}, team,
+                   [&](const Scratch& scratch, const Reduction&) {
+                     return std::make_unique<Reducer>(*this, operands, scratch);
+                   });
 }
 
 std::optional<Estimate> estimate(const Job& job) {

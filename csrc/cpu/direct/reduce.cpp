@@ -319,7 +319,8 @@ class DirectReduce final : public Driver {
 
   bool run(const Operands& operands, Address /*packed*/, Team team) const override {
     const Views views = job_.views(operands);
-    const auto make_reducer = [&](const Scratch& scratch) -> std::unique_ptr<BoxReducer> {
+    const auto make_reducer = [&](const Scratch& scratch,
+                                  const Reduction&) -> std::unique_ptr<BoxReducer> {
       if (job_.by_position()) return std::make_unique<LaneReducer>(tiling_, views, scratch);
       if (tiling_.reaches.empty()) return std::make_unique<Reducer>(tiling_, views, scratch);
       return std::make_unique<TapByTapReducer>(tiling_, views, scratch);

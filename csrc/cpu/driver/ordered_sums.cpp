@@ -110,6 +110,7 @@ OrderedSums::Sums OrderedSums::lay_out(Index groups, Index outputs, Index inputs
 
 // Finer shares take less scratch, which lets a large team keep it.
 OrderedSums::Sums OrderedSums::fit_to_shares(Reduction& r) const {
+  if (r.buffers_for) r.buffers = r.buffers_for(r.inputs.largest(), r.outputs.largest());
   if (chunks_ > 1) return whole_;
   const Sums sums = lay_out(r.groups.largest(), r.outputs.largest(), r.inputs.largest());
   r.buffers[kSumsBuffer] = sums.elements;
@@ -184,7 +185,7 @@ class OrderedSums::Worker {
   const Index chunks_;
   Run& run_;
   const Scratch scratch_{Scratch::Kind::thread, run_.reduction.buffers, run_.kernels.dtype};
-  const std::unique_ptr<BoxReducer> reducer_ = run_.make(scratch_);
+  const std::unique_ptr<BoxReducer> reducer_ = run_.make(scratch_, run_.reduction);
 };
 
 // Adds all chunks to the first, and stores that.

@@ -35,6 +35,8 @@ struct Reduction {
   Extents taps{};  // In a tile of weights: at least the kernel's.
   Split groups, outputs, inputs;
   BufferSizes buffers{};  // A reducer's. The last one is left for the sums.
+  // In their place, if it is given: the buffers for shares of at most these channels.
+  std::function<BufferSizes(Index inputs, Index outputs)> buffers_for;
 };
 
 // Shares of at most this many channels, and fewer where their sums wouldn't fit a thread's scratch.
@@ -51,7 +53,8 @@ class OrderedSums {
   Index thread_bytes() const { return scratch_bytes(reduction_.buffers, job_.kernels.dtype); }
   Plan describe(const std::string& boxes) const;
 
-  using MakeReducer = std::function<std::unique_ptr<BoxReducer>(const Scratch&)>;
+  using MakeReducer =
+      std::function<std::unique_ptr<BoxReducer>(const Scratch&, const Reduction& as_cut)>;
   // Writes the gradients of the weights and, unless it is null, the bias.
   bool run(const View& weights, const View& bias, Team team, const MakeReducer& make) const;
 

@@ -92,6 +92,33 @@ struct DotProducts {
   Prefetch* prefetch;
 };
 
+// A product whose steps come in runs with constant strides, and whose columns are neighbours:
+//
+//   c[r.out + l] = (sum over runs u and i < u.count of
+//                   a[r.in + u.a + i * a_step] * b[u.b + i * b_step + l]) + start
+//
+// for each l in `columns` vectors. The order of each sum depends on the runs alone.
+struct StepRun {
+  Index a, b, count;
+};
+struct PanelProduct {
+  const void* a = nullptr;
+  const void* b = nullptr;
+  void* c = nullptr;
+  const Line* rows = nullptr;
+  Index row_count = 0;
+  Index columns = 0;
+  const StepRun* runs = nullptr;
+  Index run_count = 0;
+  Index a_step = 1, b_step = 1;
+  Start start = Start::zero;  // Or `previous`.
+  // What the following product reads, to request on the way: first its b, then its a.
+  const void* next_b = nullptr;
+  const void* next_a = nullptr;
+  Index next_a_elements = 0;
+  Prefetch* prefetch = nullptr;
+};
+
 // A strided copy that converts on the way. The outermost axis comes first.
 struct CopyAxis {
   Index size = 1, from = 0, to = 0;
@@ -122,6 +149,9 @@ struct Transform {
   Index point_stride;
   Start start = Start::zero;  // Of the squares that `contract` writes.
   TransformSide bias{};
+  // For squares in a tensor: the rows and columns that lie inside it. The others are read as zeros,
+  // and not written. The columns count from the first square's, and each block is `advance` on.
+  Index row_begin = 0, row_end = kSide, column_begin = 0, column_end = kSide, advance = 0;
 };
 
 struct TransformKernels {
@@ -147,6 +177,11 @@ struct Kernels {
   void (*zero)(void* to, const CopyAxis* axes);  // The last axis is contiguous.
   CopyKernels load[4];                           // To elements, by the DType of `from`.
   CopyKernels store[4];                          // From elements, by the DType of `to`.
+  void (*multiply_panels)(const PanelProduct&);
+  // For each of `count` positions, a vector apart: sets `bit` in its mark if it equals the position
+  // `distance` elements on, in all `blocks`. With a distance of 0, if it is zero in all.
+  void (*mark_equal)(const void* first, Index count, Index distance, Index blocks,
+                     Index block_stride, std::uint8_t* marks, std::uint8_t bit);
   void (*expand_input)(const Transform&);
   TransformKernels output_transforms[kSide];  // By the side of the square, from 2 up.
   TransformKernels weight_transforms[kSide];

@@ -29,10 +29,8 @@ std::span<const Method> methods() {
       {"depthwise sums across positions",  depthwise, reduce,    positions, kStencilReduce, !kLeaks, kSpreads},
       {"depthwise sweep across groups",    depthwise, sweep,     groups,    kStencilReduce, !kLeaks, kSpreads},
       {"depthwise sweep across positions", depthwise, sweep,     positions, kStencilReduce, !kLeaks, kSpreads},
-      {"winograd across channels",         winograd,  correlate, channels,  kWinogradCorrelate, kLeaks, kSpreads},
-      {"winograd across groups",           winograd,  correlate, groups,    kWinogradCorrelate, kLeaks, kSpreads},
-      {"winograd sums across channels",    winograd,  reduce,    channels,  kWinogradReduce, kLeaks, kSpreads},
-      {"winograd sums across groups",      winograd,  reduce,    groups,    kWinogradReduce, kLeaks, kSpreads},
+      {"winograd",                         winograd,  correlate, channels,  kWinogradCorrelate, kLeaks, kSpreads},
+      {"winograd sums",                    winograd,  reduce,    channels,  kWinogradReduce, kLeaks, kSpreads},
   };
   // clang-format on
   return kMethods;

@@ -1,329 +1,442 @@
-// Correlates by Winograd's method. A task transforms a box of the input, for all its channels.
-// Then, slice by slice of the output channels, it multiplies point by point and transforms back.
+// Correlates by Winograd's method: transforms the input and the weights, multiplies point by point,
+// and transforms back. Whichever of the two is the smaller is transformed first, once, and shared:
+//
+// - The weights. A task then takes a round of boxes through all three steps.
+// - The input, a round at a time. A task then owns some output channels, and transforms their
+//   weights just before it needs them.
 #include <algorithm>
 #include <atomic>
-#include <utility>
-#include <vector>
 
-#include "cpu/driver/tasks.h"
-#include "cpu/runtime/scratch.h"
-#include "cpu/runtime/threads.h"
-#include "cpu/winograd/points.h"
+#include "cpu/runtime/trace.h"
+#include "cpu/winograd/flat_outputs.h"
+#include "cpu/winograd/weights.h"
 #include "cpu/winograd/winograd.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// With kept weights, the points of a box should stay in L2, but have enough rows for each weight.
-constexpr Index kPointBytes = 512 << 10;
-constexpr Index kLeastSquares = 48;
-// Otherwise each box transforms the weights anew, a chunk at a time, so boxes are larger.
-constexpr Index kMostSquares = 96;
-constexpr Index kBlockTerms = 64;  // Their transformed weights about fill L2.
+// With shared weights, the points of a round should stay in L2, but have enough rows for each
+// weight, which comes from further out.
+constexpr Index kPointBytes = 384 << 10;
+constexpr Index kLeastRows = 32;
+constexpr Index kMostRows = 96;
+// Up to here, the weights are used too seldom to be worth writing out.
+constexpr Index kRowsToShareInput = 100;
+constexpr Index kMostSharedRows = 256;
+// Fewer would be too few tasks.
+constexpr Index kOutputsToShareInput = 64;
+// What a task transforms for itself at once.
+constexpr Index kOwnWeightBytes = 9 << 18;
+// One box is the least that a thread takes, also in a team too large to keep much scratch.
+constexpr Index kBoxBytes = 1 << 20;
+constexpr Index kMostSquaresInBox = 64;
+// Of one product. Rounding errors grow with its steps.
+constexpr Index kMostInputs = 256;
+constexpr Index kMostSteps = 512;
 
-constexpr Index kBoxesToKeepWeights = 3;
-constexpr Index kKeptWeightBytes = 4 << 20;
-
+// A task transforms either its input or its weights.
 enum Buffer : std::uint8_t {
   kStaging,
-  kInputPoints,
   kOutputPoints,
-  kWeights,
-  kWeightPoints,
-  kBias
+  kBias,
+  kInputPoints,
+  kWeights = kInputPoints
 };
 
-Index square_bytes(const Job& job, Index channels) {
-  const Blocking blocks = job.blocking();
-  return kPoints * round_up(channels, blocks.channel_unit()) * blocks.group_unit() *
-         job.element_bytes();
-}
-
-bool weights_fit(const Job& job, const SquareShape& shape) {
-  const Correlation& correlation = job.correlation;
-  const Index groups = ceil_div(correlation.output.groups, job.blocking().group_unit());
-  return square_bytes(job, correlation.output.channels) * groups * correlation.input.channels *
-             shape.part_count() * correlation.axes[0].taps * volume(correlation.phase_counts()) <=
-         kKeptWeightBytes;
-}
-
-Index most_squares(const Job& job) {
-  const Correlation& correlation = job.correlation;
-  const SquareShape shape = *square_shape(correlation);
-  if (!weights_fit(job, shape)) return kMostSquares;
-  const Index groups = ceil_div(split_groups(job).largest(), job.blocking().group_unit());
-  const Index bytes = square_bytes(job, correlation.input.channels) * shape.part_count() +
-                      square_bytes(job, job.block_of(correlation.output.channels));
-  return std::clamp(kPointBytes / (groups * bytes), kLeastSquares, kMostSquares);
-}
-
-struct Tiling {
-  Tiling(const Job& job, Index squares);
-  Index thread_bytes() const { return scratch_bytes(thread_sizes(), job.kernels.dtype); }
-  Index channels_at_once() const { return keeps_weights ? correlation.input.channels : chunk; }
-  Index phase_of(const Place& place) const {
-    const Coordinates phases = correlation.phase_counts();
-    return place.sheet[0] % phases[2] * phases[3] + place.sheet[1] % phases[3];
-  }
-  Index weight_set(const Place& place, Range outputs) const {
-    const Index group = place.groups.begin / job.blocking().group_unit();
-    return (phase_of(place) * groups.finest_pieces() + group) * slices() + outputs.begin / slice;
-  }
-  Index slices() const { return ceil_div(correlation.output.channels, slice); }
-  // One set of transformed weights for each phase, block of groups and slice.
-  Index weight_sets() const {
-    return volume(correlation.phase_counts()) * groups.finest_pieces() * slices();
-  }
-  BufferSizes thread_sizes() const {
-    return {tiles.staged_elements(),
-            input.elements(),
-            output.elements(),
-            weights.elements,
-            (keeps_weights ? weight_sets() : 1) * kPoints * weight_point_stride,
-            bias.elements};
-  }
-
-  const Job& job;
-  const Correlation& correlation;
-  WinogradTiles tiles;
-  Index slice, chunk;
-  Split groups, outputs;
-  bool keeps_weights;
-  PointLayout input, output;
-  TileLayout bias;
-  TileLayout weights;  // A chunk and a slice, before their transform.
-  // A point's weights are [term][block of the slice][lane], which the product reads in order.
-  Index term_stride, weight_point_stride;
+struct Sizes {
+  Index oc_block, ic_block;
+  bool shares_input;
+  Index rows, squares;  // Of a round, and of a box.
+  Index wanted_boxes;
 };
 
-Tiling::Tiling(const Job& job, Index squares)
-    : job(job), correlation(job.correlation), tiles(job, squares, 1) {
-  const Blocking blocks = job.blocking();
-  const DType dtype = job.kernels.dtype;
-  const SquareShape& shape = tiles.shape();
-  const Index channels = correlation.input.channels;
-  slice = job.block_of(correlation.output.channels);
-  chunk = Split(channels, blocks.channel_unit(), kBlockTerms / tiles.terms_per_channel()).largest();
-  groups = split_groups(job);
-  outputs = Split(correlation.output.channels, slice);
-  keeps_weights = weights_fit(job, shape) &&
-                  tiles.boxes() >= kBoxesToKeepWeights * volume(correlation.phase_counts());
-  // In blocks of half a cache line, a register tile would touch too little of each for the hardware
-  // to prefetch it.
-  const bool by_square = !blocks.across_groups && blocks.width * job.element_bytes() < kCacheLine;
-  input =
-      tiles.input_points(channels, by_square && (keeps_weights || chunk == job.block_of(channels)));
-  output = tiles.output_points(slice, by_square);
-  bias = TileLayout(blocks, groups.largest(), slice, {1, 1, 1, 1}, dtype);
-  const Coordinates phases = correlation.phase_counts();
-  weights = TileLayout(blocks, 1, slice,
-                       {chunk, correlation.weights.size[1],
-                        (shape.taps - 1) * shape.parts[0] * phases[2] + shape.parts[0],
-                        (shape.taps - 1) * shape.parts[1] * phases[3] + shape.parts[1]},
-                       dtype);
-  term_stride = ceil_div(slice, blocks.channel_unit()) * job.kernels.lanes;
-  weight_point_stride =
-      staggered(channels_at_once() * tiles.terms_per_channel() * term_stride, dtype);
+// All but the rows.
+Sizes choose_blocks(const Job& job, const Squares& shape) {
+  const Correlation& correlation = job.correlation;
+  const Index lanes = job.kernels.lanes;
+  const Index inputs = correlation.input.channels, outputs = correlation.output.channels;
+  const Index depth_taps = correlation.axes[0].taps;
+  const Index pair_bytes = kPoints * job.element_bytes() * shape.parts() * depth_taps;
+  const bool few_rows = volume(shape.extents) * shape.sheets() <= kRowsToShareInput;
+  const Index weight_bytes = pair_bytes * inputs * round_up(outputs, lanes) * job.problem.groups;
+  const Index given_bytes = correlation.weights.elements() * job.element_bytes();
+  const Index most_shared_bytes = std::min(kSharedBytes * 15 / 16, kThreadBytes + 4 * given_bytes);
+  Sizes sizes{.oc_block = job.block_of(outputs),
+              .shares_input = (few_rows && outputs >= kOutputsToShareInput) ||
+                              weight_bytes >= most_shared_bytes};
+  const Index input_parts = shape.axes[0].input_parts * shape.axes[1].input_parts;
+  Index most_inputs = std::min(kMostInputs, kMostSteps / (depth_taps * input_parts));
+  if (sizes.shares_input) {
+    if (shape.parts() > 1) {
+      sizes.oc_block =
+          Split(outputs, lanes, std::max<Index>(32, job.kernels.tile_columns * lanes)).largest();
+    }
+    most_inputs = std::min(most_inputs, kOwnWeightBytes / (pair_bytes * sizes.oc_block));
+  }
+  sizes.ic_block = Split(inputs, lanes, most_inputs).largest();
+  return sizes;
 }
 
-// Transforms the weights of some input and output channels, in the phase of a place.
-void expand_weights(const Tiling& tiling, const View& weights, const Place& place, Range slice,
-                    Range chunk, Address staging, Address points) {
-  const Kernels& kernels = tiling.job.kernels;
-  const Correlation& correlation = tiling.correlation;
-  const SquareShape& shape = tiling.tiles.shape();
-  Tile tile{tiling.weights, staging};
-  // The taps are staged in ascending order, with zeros where the square is larger than the kernel.
-  Region region = weight_region(correlation.weights, place.groups, slice, chunk);
-  Coordinates first{};
-  Coordinates step{};
-  for (int i = 0; i < 2; ++i) {
-    const AxisPhase& phase = tiling.tiles.phase(place, i);
-    const Index tap_step = phase.tap_step > 0 ? 1 : -correlation.axes[i + 1].phase_count();
-    const Index reach = (shape.taps * shape.parts[i] - 1) * tap_step;
-    region.runs[i + 2] = {phase.first_tap + std::min<Index>(0, reach), std::abs(reach) + 1};
-    first[i + 2] = std::max<Index>(0, -reach);
-    step[i + 2] = tap_step * tile.layout.stride[i + 2];
+Sizes choose_sizes(const Job& job, const Squares& shape) {
+  Sizes sizes = choose_blocks(job, shape);
+  const Correlation& correlation = job.correlation;
+  const Index lanes = job.kernels.lanes;
+  const Index inputs = correlation.input.channels, outputs = correlation.output.channels;
+  const Index groups = groups_of_tasks(job).largest();
+  const auto bytes_of_row = [&](Index channels, const std::array<Index, 2>& parts) {
+    return kPoints * job.element_bytes() * groups * round_up(channels * parts[0] * parts[1], lanes);
+  };
+  const Index input_bytes = bytes_of_row(inputs, shape.input_parts());
+  const Index output_bytes = bytes_of_row(sizes.oc_block, shape.output_parts());
+  // The halo along the depth about doubles the input's rows.
+  const Index depth_halo = correlation.axes[0].taps > 1 ? 2 : 1;
+  const Index tasks = wanted_tasks(job.cycles);
+  if (sizes.shares_input) {
+    const Index rows = std::min({kMostSharedRows, kThreadBytes / 3 / output_bytes,
+                                 kSharedBytes / 2 / (input_bytes * depth_halo)});
+    const Index staged_bytes = bytes_of_row(job.block_of(inputs), shape.input_parts()) * depth_halo;
+    // Each round has enough boxes for the threads that its outputs can't feed.
+    const Index cuts = ceil_div(tasks, ceil_div(outputs, lanes));
+    sizes.rows = std::max<Index>(1, rows);
+    sizes.squares = std::min({kMostSquaresInBox, sizes.rows / cuts,
+                              2 * kBoxBytes / std::max(staged_bytes, output_bytes)});
+    sizes.wanted_boxes =
+        std::max(cuts, ceil_div(tasks, 2 * ceil_div(inputs, job.block_of(inputs))));
+  } else {
+    const Index row_bytes = input_bytes + output_bytes;
+    const Index rows =
+        std::min(std::clamp(kPointBytes / row_bytes, kLeastRows * depth_halo, kMostRows),
+                 kThreadBytes * 3 / 8 / (input_bytes * depth_halo + output_bytes));
+    sizes.rows = std::max<Index>(1, rows);
+    // That halo is transformed for each box, so there a box is a whole round.
+    sizes.squares =
+        depth_halo > 1
+            ? sizes.rows
+            : std::min({sizes.rows * 3 / 2, kMostSquaresInBox, kBoxBytes / row_bytes + 1});
+    sizes.wanted_boxes =
+        ceil_div(tasks, job.problem.groups / groups * ceil_div(outputs, sizes.oc_block));
   }
-  load_tile(kernels, weights, region, tile);
-
-  const AxisPhase& depth = correlation.axes[0].phases[0];
-  const Index terms = tiling.tiles.terms_per_channel();
-  for (Index term = 0; term < terms; ++term) {
-    const Index part = term % shape.part_count();
-    first[1] = depth.first_tap + term / shape.part_count() * depth.tap_step;
-    const Address corner = tile.data + dot(first, tile.layout.stride) +
-                           part / shape.parts[1] * step[2] + part % shape.parts[1] * step[kWidth];
-    // The blocks of a slice are the items, so that the points are written in order.
-    kernels.weight_transforms[shape.taps].expand(
-        {.items = ceil_div(slice.size, tile.layout.blocking.channel_unit()),
-         .blocks = chunk.size,
-         .squares = {corner.data, tile.layout.channel_stride, tile.layout.stride[0]},
-         .row_stride = step[2] * shape.parts[0],
-         .column_stride = step[kWidth] * shape.parts[1],
-         .points = {(points + term * tiling.term_stride).data, kernels.lanes,
-                    terms * tiling.term_stride},
-         .point_stride = tiling.weight_point_stride});
-  }
+  sizes.squares = std::max<Index>(1, sizes.squares);
+  return sizes;
 }
 
-struct Shared {
-  const Tiling& tiling;
-  // For each phase. Of all channels if the weights are kept, else of a chunk.
-  const std::vector<std::array<Terms<Step>, kPointKinds>>& steps;
+class WinogradCorrelate final : public Driver {
+ public:
+  using Driver::Driver;
+
+  Plan describe() const override;
+  Index packed_elements() const override { return weights_.packed_elements(); }
+  void pack(const View& weights, Address packed, Team team) const override {
+    weights_.pack(weights, packed, team);
+  }
+  bool run(const Operands& operands, Address packed, Team team) const override;
+
+ private:
+  struct Shared;
+  class Worker;
+
+  // A task has one piece of each. With a shared input, the rounds are run one after the other.
+  struct Tasks {
+    Split outputs, groups, rounds;
+    Index count() const { return outputs.pieces() * groups.pieces() * rounds.pieces(); }
+  };
+  Tasks tasks_for(Index threads, Index shared_boxes) const;
+  BufferSizes thread_sizes(const PointLayout& input, const PointLayout& output,
+                           const WinogradWeights& weights) const {
+    const Index inputs = sizes_.shares_input ? 0 : job_.correlation.input.channels;
+    return {std::max(tiles_.staged_elements(inputs, output.block), weights.staged_elements()),
+            output.elements(1), output.row_stride + job_.kernels.lanes,
+            sizes_.shares_input ? weights.block_elements()
+                                : input.elements(job_.correlation.input.channels)};
+  }
+  Index shared_elements() const {
+    return sizes_.shares_input ? input_.elements(job_.correlation.input.channels)
+                               : packed_elements();
+  }
+  void search_box(Shared& shared, Range groups, Index box) const;
+  void run_on_shared_input(Shared& shared, Address points, Team team) const;
+
+  const Squares shape_ = *squares_of(job_);
+  const double needed_share_ = shape_.needed_share();
+  const Sizes sizes_ = choose_sizes(job_, shape_);
+  const WinogradTiles tiles_{job_, shape_, sizes_.squares, sizes_.wanted_boxes};
+  const Split rounds_{tiles_.boxes(), 1,
+                      (sizes_.rows + tiles_.output_rows() / 3) / tiles_.output_rows()};
+  const PointLayout input_ = tiles_.input_points(rounds_.largest(), sizes_.ic_block);
+  const PointLayout output_ = tiles_.output_points(rounds_.largest(), sizes_.oc_block);
+  const WinogradWeights weights_{job_, tiles_, input_, output_, sizes_.oc_block, sizes_.ic_block};
+};
+
+WinogradCorrelate::Tasks WinogradCorrelate::tasks_for(Index threads, Index shared_boxes) const {
+  const Index outputs = job_.correlation.output.channels;
+  if (sizes_.shares_input) {  // For one round and one piece of the groups.
+    Tasks tasks{Split(outputs, job_.kernels.lanes, sizes_.oc_block), {}, Split(shared_boxes, 1)};
+    while (tasks.outputs.divisible() && !keeps_busy(tasks.count(), threads)) tasks.outputs.divide();
+    // The last resort, since each piece of the round transforms the weights again.
+    while (tasks.rounds.divisible() && tasks.count() + tasks.outputs.pieces() <= threads)
+      tasks.rounds.add_piece();
+    return tasks;
+  }
+  Tasks tasks{Split(outputs, sizes_.oc_block), tiles_.groups(), rounds_};
+  // Shorter rounds read the weights more often, and each piece of the outputs transforms the input.
+  while (!keeps_busy(tasks.count(), threads)) {
+    const bool long_rounds = tasks.rounds.largest() * tiles_.output_rows() > kLeastRows / 2;
+    if (tasks.rounds.divisible() && (long_rounds || !tasks.outputs.divisible())) {
+      tasks.rounds.add_piece();
+    } else if (tasks.outputs.divisible()) {
+      tasks.outputs.add_piece();
+    } else {
+      break;
+    }
+  }
+  return tasks;
+}
+
+struct WinogradCorrelate::Shared {
   Views views;
   Tasks tasks;
+  Address packed;
+  FlatRows flat_rows;
+  // With a shared input: what the points now hold.
+  Address input_points;
+  Range groups, boxes;
   std::atomic<bool> finite{true};
 };
 
-class Worker {
+// The boxes of the first sheet share out the input among them, each about where it has just read.
+void WinogradCorrelate::search_box(Shared& shared, Range groups, Index box) const {
+  if (box % shape_.sheets() != 0) return;
+  const View& input = shared.views.input;
+  Box part = tiles_.box(box);
+  for (int a = 1; a < kCoordinates; ++a) {
+    const Index share = ceil_div(input.size[a], shape_.extents[a]);
+    const Index begin = std::min(input.size[a], part.origin[a] * share);
+    part.size[a] = std::min(input.size[a] - begin, part.size[a] * share);
+    part.origin[a] = begin;
+  }
+  shared.flat_rows.search(input, groups, part);
+}
+
+class WinogradCorrelate::Worker {
  public:
-  explicit Worker(Shared& shared)
-      : shared_(shared),
-        tiling_(shared.tiling),
-        tiles_(tiling_.tiles),
-        kernels_(tiling_.job.kernels),
-        scratch_(Scratch::Kind::thread, tiling_.thread_sizes(), kernels_.dtype),
-        prepared_(tiling_.keeps_weights ? tiling_.weight_sets() : 1) {
-    const Index unit = tiling_.job.blocking().channel_unit();
-    for (Index block = 0; block < tiling_.term_stride / kernels_.lanes; ++block) {
-      columns_.push_back({block * kernels_.lanes, tiling_.output.tile.offset(0, block * unit)});
+  Worker(const WinogradCorrelate& plan, Shared& shared) : plan_(plan), shared_(shared) {}
+
+  void run(Index task) {
+    if (!shared_.finite) return;
+    const Tasks& tasks = shared_.tasks;
+    Index digits = task;
+    const Range outputs = tasks.outputs[take_digit(digits, tasks.outputs.pieces())];
+    const bool own_input = !shared_.input_points;
+    groups_ = own_input ? tasks.groups[take_digit(digits, tasks.groups.pieces())] : shared_.groups;
+    boxes_ = tasks.rounds[digits];
+    if (!own_input) {
+      first_row_ = boxes_.begin * tiles_.input_rows();
+      boxes_.begin += shared_.boxes.begin;
+    }
+    squares_.update(tiles_, boxes_, input_, output_);
+    if (own_input) expand_input(outputs.begin == 0);
+    for (Range some{outputs.begin, 0}; some.end() < outputs.end();) {
+      // Packed weights are in whole oc_blocks, which these channels may begin within.
+      const Index end =
+          shared_.packed ? round_up(some.end() + 1, plan_.sizes_.oc_block) : outputs.end();
+      some = {some.end(), std::min(end, outputs.end()) - some.end()};
+      if (own_input) prefetch_next(task, some, some.end() == outputs.end());
+      for (Index group = 0; group < groups_.size; ++group) multiply(group, some);
+      contract(some);
     }
   }
 
-  void run(Index number) {
-    if (!shared_.finite) return;
-    const Task task = shared_.tasks[number];
-    const Place place = place_of(task);
-    const Range channels{0, tiling_.correlation.input.channels};
-    squares_.update(tiles_, place, tiling_.input, tiling_.output);
-    tiles_.expand_input(shared_.views.input, place, channels, scratch_[kStaging], tiling_.input,
-                        scratch_[kInputPoints]);
-    for_each_block(task.outputs, tiling_.slice, [&](Range slice) {
-      // Meanwhile, fetch where this slice goes and, with the last one, the next task's input.
-      prefetch_.clear();
-      prefetch_.add(shared_.views.output, tiles_.output_region(place, slice));
-      if (slice.end() == task.outputs.end() && number + 1 < shared_.tasks.count()) {
-        tiles_.prefetch_input(shared_.views.input, place_of(shared_.tasks[number + 1]), channels,
-                              prefetch_);
-      }
-      Prefetch* prefetch = prefetch_.spread_over(tiles_.vector_fmas(place, channels.size, slice));
-      for_each_block(place.groups, tiling_.job.blocking().group_unit(), [&](Range block) {
-        multiply({block, place.sheet, place.box}, block.begin - place.groups.begin, slice,
-                 prefetch);
-      });
-      contract(place, slice);
-    });
-  }
-
  private:
-  Place place_of(const Task& task) const {
-    const Index across = tiles_.shape().sheets[1];
-    return {task.groups, {task.sheet / across, task.sheet % across}, task.box};
+  // Queues where these outputs go and, with the last ones, the input of the following task.
+  void prefetch_next(Index task, Range outputs, bool last) {
+    const Tasks& tasks = shared_.tasks;
+    queue_.clear();
+    for (Index box = boxes_.begin; box < boxes_.end(); ++box) {
+      tiles_.prefetch_output(views_.output, {box, groups_, outputs}, queue_);
+    }
+    if (last && ++task < tasks.count() && take_digit(task, tasks.outputs.pieces()) == 0) {
+      const Range groups = tasks.groups[take_digit(task, tasks.groups.pieces())];
+      const Range boxes = tasks.rounds[task];
+      for (Index box = boxes.begin; box < boxes.end(); ++box) {
+        tiles_.prefetch_input(views_.input, {box, groups, channels_}, queue_);
+      }
+    }
+    prefetch_ = queue_.spread_over(fmas_of(outputs, channels_.size * groups_.size));
   }
 
-  // For one block of groups, which begins at `group` in the tiles.
-  void multiply(const Place& place, Index group, Range slice, Prefetch* prefetch) {
-    const Blocking blocks = tiling_.job.blocking();
-    const Index channels = tiling_.correlation.input.channels;
-    const Index set = tiling_.keeps_weights ? tiling_.weight_set(place, slice) : 0;
-    const bool prepared = std::exchange(prepared_[set], tiling_.keeps_weights) != 0;
-    const Address weights = scratch_[kWeightPoints] + set * kPoints * tiling_.weight_point_stride;
-    const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
-    const Index most_channels = tiling_.channels_at_once();
-    const auto& all_steps = shared_.steps[tiling_.phase_of(place)];
-    for_each_block({0, channels}, most_channels, [&](Range chunk) {
-      if (!prepared) {
-        for_each_block(chunk, tiling_.chunk, [&](Range some) {
-          const Index terms_before = (some.begin - chunk.begin) * tiles_.terms_per_channel();
-          expand_weights(tiling_, shared_.views.weights, place, slice, some, scratch_[kWeights],
-                         weights + terms_before * tiling_.term_stride);
-        });
-      }
-      const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, chunk.begin);
-      Product product{.columns = columns_.data(),
-                      .column_count = ceil_div(slice.size, blocks.channel_unit()),
-                      .a_has_lanes = blocks.across_groups,
-                      .start = chunk.begin == 0 ? Start::zero : Start::previous,
-                      .prefetch = prefetch};
+  Index columns_of(Range outputs) const {
+    return ceil_div(output_.thin ? output_.group_stride : outputs.size, kernels_.lanes);
+  }
+  Index fmas_of(Range outputs, Index inputs) const {
+    const Index terms = inputs * input_.part_count() * plan_.job_.correlation.axes[0].taps;
+    return static_cast<Index>(plan_.needed_share_ *
+                              real(kPoints * boxes_.size * tiles_.output_rows() * terms *
+                                   columns_of(outputs) * weights_.panels()));
+  }
+
+  void expand_input(bool searches) const {
+    for (Index i = 0; i < boxes_.size; ++i) {
+      tiles_.expand_input(views_.input, {boxes_.begin + i, groups_, channels_}, scratch_[kStaging],
+                          input_points_.from(i * tiles_.input_rows()));
+      if (searches) plan_.search_box(shared_, groups_, boxes_.begin + i);
+    }
+  }
+
+  // Unless they are packed, transforms them, and queues the ones that follow.
+  Address weights_of(Index group, Range outputs, Range inputs) {
+    if (shared_.packed)
+      return weights_.packed_block(shared_.packed, group, outputs.begin, inputs.begin);
+    const View& weights = views_.weights;
+    weights_.expand(weights, group, outputs, inputs, scratch_[kStaging], scratch_[kWeights]);
+    const Range next_outputs = inputs.end() < channels_.size
+                                   ? outputs
+                                   : next_block(outputs, outputs.size, {0, weights.channels}, {});
+    const Range next_inputs = next_block(inputs, plan_.sizes_.ic_block, channels_, channels_);
+    queue_.clear();
+    queue_.add(weights, weight_region(weights, {group, 1}, next_outputs, next_inputs));
+    prefetch_ = queue_.spread_over(fmas_of(outputs, inputs.size));
+    return scratch_[kWeights];
+  }
+
+  // `group` counts from the task's first.
+  void multiply(Index group, Range outputs) {
+    for_each_block(channels_, plan_.sizes_.ic_block, [&](Range inputs) {
+      const Address block = weights_of(groups_.begin + group, outputs, inputs);
+      PanelProduct product{.columns = columns_of(outputs),
+                           .b_step = weights_.row_stride(),
+                           .start = inputs.begin == 0 ? Start::zero : Start::previous,
+                           .next_a_elements = input_.point_stride,
+                           .prefetch = prefetch_};
+      const Points a =
+          input_points_.at_channel(inputs.begin).from(first_row_, group * input_.group_stride);
+      const Points c =
+          Points{output_, scratch_[kOutputPoints]}.from(0, group * output_.group_stride);
       for (Index point = 0; point < kPoints; ++point) {
-        const Selection<Line>& squares = squares_.of(point);
-        const Terms<Step>& steps = all_steps[kind_of(point)];
-        product.a = (input + point * tiling_.input.point_stride).data;
-        product.b = (weights + point * tiling_.weight_point_stride).data;
-        product.c = (output + point * tiling_.output.point_stride).data;
+        const SquareLists::List& squares = squares_.of(point);
+        const std::vector<StepRun>& steps = weights_.steps(kind_of(point), inputs.size);
+        product.a = a.of(point).data;
+        product.next_a = a.of(point + 1).data;
         product.rows = squares.needed.data();
         product.row_count = std::ssize(squares.needed);
-        product.steps = steps.needed.data();
-        product.step_count = steps.needed_by_channel * chunk.size;
-        kernels_.multiply(product);
-        if (chunk.begin == 0) {
-          zero_rows(kernels_, product, squares.spare.data(), std::ssize(squares.spare));
+        product.runs = steps.data();
+        for (Index panel = 0; panel < weights_.panels(); ++panel) {
+          const bool needed =
+              weights_.panels() == 1 || tiles_.shape().needs_part(kind_of(point), panel);
+          if (!needed && inputs.begin > 0) continue;
+          product.b = weights_.panel(block, point, panel).data;
+          product.next_b = weights_.panel(block, point, panel + 1).data;
+          product.c = (c.of(point) + panel * output_.part_stride).data;
+          product.run_count = needed ? std::ssize(steps) : 0;
+          kernels_.multiply_panels(product);
+          if (inputs.begin == 0)
+            zero_rows(kernels_, product, squares.spare.data(), std::ssize(squares.spare));
         }
       }
     });
   }
 
-  void contract(const Place& place, Range slice) const {
-    const Views& correlation = shared_.views;
-    const Tile bias{tiling_.bias, scratch_[kBias]};
-    if (correlation.bias.data)
-      load_tile(kernels_, correlation.bias, box_region(place.groups, slice), bias);
-    const Tile tile = tiles_.output_tile(place, slice.size, scratch_[kStaging]);
-    const auto contract_row = [&](Transform row, Index group) {
-      row.start = correlation.bias.data ? Start::column_bias : Start::zero;
-      row.bias.data = bias.at(group, 0).data;
-      if (!kernels_.output_transforms[tiles_.shape().side].contract(row)) shared_.finite = false;
-    };
-    tiles_.for_each_output_row(place, slice.size, tile, tiling_.output, scratch_[kOutputPoints],
-                               contract_row);
-    store_tile(kernels_, correlation.output, tiles_.output_region(place, slice), tile);
+  void contract(Range outputs) const {
+    const Address bias = views_.bias.data ? scratch_[kBias] : Address();
+    // In ascending order, so that each thin part covers the spare lanes of the one before.
+    for (Index i = 0; bias && i < groups_.size * output_.part_count(); ++i) {
+      const Index group = i / output_.part_count();
+      load_tile(
+          kernels_, views_.bias, box_region({groups_.begin + group, 1}, outputs),
+          {{plan_.job_.blocking(), 1, outputs.size, {1, 1, 1, 1}, kernels_.dtype},
+           bias + group * output_.group_stride + i % output_.part_count() * output_.part_stride});
+    }
+    for (Index i = 0; i < boxes_.size; ++i) {
+      const Points points = Points{output_, scratch_[kOutputPoints]}.from(i * tiles_.output_rows());
+      if (!tiles_.contract_output(views_.output, {boxes_.begin + i, groups_, outputs},
+                                  scratch_[kStaging], points, bias)) {
+        shared_.finite = false;
+      }
+    }
   }
 
+  const WinogradCorrelate& plan_;
   Shared& shared_;
-  const Tiling& tiling_;
-  const WinogradTiles& tiles_;
-  const Kernels& kernels_;
-  const Scratch scratch_;
-  std::vector<std::uint8_t> prepared_;  // For each set of weights.
-  PrefetchQueue prefetch_;
-  SquareLists<Line> squares_;
-  std::vector<Line> columns_;
+  const Views& views_ = shared_.views;
+  const WinogradTiles& tiles_ = plan_.tiles_;
+  const Kernels& kernels_ = plan_.job_.kernels;
+  const Range channels_{0, views_.input.channels};
+  // Tasks that are cut for many threads need less than the plan allows for.
+  const Index most_boxes_ = shared_.tasks.rounds.largest();
+  const PointLayout input_ =
+      shared_.input_points ? plan_.input_ : tiles_.input_points(most_boxes_, plan_.sizes_.ic_block);
+  const PointLayout output_ = tiles_.output_points(
+      most_boxes_, std::min(plan_.sizes_.oc_block, shared_.tasks.outputs.largest()));
+  const std::optional<WinogradWeights> own_weights_ =
+      shared_.packed ? std::nullopt
+                     : std::make_optional<WinogradWeights>(plan_.job_, tiles_, input_, output_,
+                                                           output_.block, plan_.sizes_.ic_block);
+  const WinogradWeights& weights_ = own_weights_ ? *own_weights_ : plan_.weights_;
+  const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(input_, output_, weights_),
+                         kernels_.dtype};
+  const Points input_points_{input_,
+                             shared_.input_points ? shared_.input_points : scratch_[kInputPoints]};
+  Range groups_, boxes_;
+  Index first_row_ = 0;  // Among the input's points.
+  SquareLists squares_;
+  PrefetchQueue queue_;
+  Prefetch* prefetch_ = nullptr;
 };
 
-class WinogradCorrelate final : public Driver {
- public:
-  explicit WinogradCorrelate(const Job& job) : Driver(job) {
-    const std::vector<Index> terms =
-        tiling_.tiles.list_terms(tiling_.input, tiling_.channels_at_once());
-    for_each_position(job.correlation.phase_counts(), [&](const Coordinates& phase) {
-      steps_.push_back(select_terms<Step>(tiling_.tiles, {.sheet = {phase[2], phase[3]}}, terms,
-                                          std::ssize(terms), tiling_.term_stride));
-    });
+void WinogradCorrelate::run_on_shared_input(Shared& shared, Address points, Team team) const {
+  note("shared input");
+  const View& input = shared.views.input;
+  const Index block =
+      std::max<Index>(1, job_.block_of(input.channels) / sizes_.ic_block) * sizes_.ic_block;
+  const Index blocks = ceil_div(input.channels, block);
+  const auto expand = [&](const NextTask& next) {
+    const Scratch scratch(Scratch::Kind::thread, {tiles_.staged_elements(input.channels, 0)},
+                          job_.kernels.dtype);
+    for (Index task = next(); task >= 0; task = next()) {
+      const Range channels = block_at(take_digit(task, blocks), block, input.channels);
+      const Index box = shared.boxes.begin + task;
+      tiles_.expand_input(
+          input, {box, shared.groups, channels}, scratch[0],
+          Points{input_, points}.at_channel(channels.begin).from(task * tiles_.input_rows()));
+      if (channels.begin == 0) search_box(shared, shared.groups, box);
+    }
+  };
+  shared.input_points = points;
+  for (Index i = 0; i < rounds_.pieces() * tiles_.groups().pieces(); ++i) {
+    shared.groups = tiles_.groups()[i / rounds_.pieces()];
+    shared.boxes = rounds_[i % rounds_.pieces()];
+    shared.tasks = tasks_for(team.working, shared.boxes.size);
+    run_workers(shared.boxes.size * blocks, team, expand);
+    run_tasks<Worker>(shared.tasks.count(), team, *this, shared);
   }
+}
 
-  Plan describe() const override {
-    return {
-        .tiles = tiling_.tiles.describe() + ", " + std::to_string(tiling_.slice) + " channels out",
-        .tasks = tasks(wanted_tasks(job_.cycles)).count(),
-        .thread_bytes = tiling_.thread_bytes()};
+Plan WinogradCorrelate::describe() const {
+  return {
+      .tiles = tiles_.describe(rounds_.largest()) + ", " + std::to_string(sizes_.ic_block) +
+               " channels in, " + std::to_string(sizes_.oc_block) + " out, shared " +
+               (sizes_.shares_input ? "input" : "weights"),
+      .tasks = tasks_for(wanted_tasks(job_.cycles), rounds_.largest()).count(),
+      .thread_bytes = scratch_bytes(thread_sizes(input_, output_, weights_), job_.kernels.dtype),
+      .shared_bytes = shared_elements() * job_.element_bytes()};
+}
+
+bool WinogradCorrelate::run(const Operands& operands, Address packed, Team team) const {
+  Shared shared{job_.views(operands), tasks_for(team.working, rounds_.largest()), packed,
+                FlatRows(job_)};
+  {
+    const bool needs_scratch = sizes_.shares_input || !packed;
+    const Scratch scratch(Scratch::Kind::shared, {needs_scratch ? shared_elements() : 0},
+                          job_.kernels.dtype);
+    if (sizes_.shares_input) {
+      run_on_shared_input(shared, scratch[0], team);
+    } else {
+      if (!packed) pack(shared.views.weights, shared.packed = scratch[0], team);
+      run_tasks<Worker>(shared.tasks.count(), team, *this, shared);
+    }
   }
-
-  bool run(const Operands& operands, Address /*packed*/, Team team) const override {
-    Shared shared{tiling_, steps_, job_.views(operands), tasks(team.working)};
-    run_tasks<Worker>(shared.tasks.count(), team, shared);
-    return shared.finite;
-  }
-
- private:
-  Tasks tasks(Index threads) const {
-    const Index sheets = tiling_.tiles.shape().sheet_count();
-    return Tasks{tiling_.tiles.grid(), tiling_.groups, tiling_.outputs, sheets}.shared_out(threads);
-  }
-
-  const Tiling tiling_ = fitted_tiling<Tiling>(job_, most_squares(job_));
-  std::vector<std::array<Terms<Step>, kPointKinds>> steps_;
-};
+  if (shared.finite) make_flat_outputs_exact(job_, shared.views, shared.flat_rows, team);
+  return shared.finite;
+}
 
 }  // namespace
 

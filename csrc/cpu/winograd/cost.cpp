@@ -1,54 +1,70 @@
 #include <algorithm>
 
-#include "cpu/winograd/points.h"
+#include "cpu/winograd/flat_search.h"
+#include "cpu/winograd/squares.h"
 #include "cpu/winograd/winograd.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// Its operands come from further out in the cache than a direct tile's.
-constexpr Rate kFma{"winograd_fma", 1.3};
-constexpr Rate kGroupsFma{"winograd_groups_fma", 1.5};
-// For each square of vectors.
-constexpr Rate kInputTransform{"input_transform", 320};
-constexpr Rate kOutputTransform{"output_transform", 175};
-constexpr Rate kWeightTransform{"weight_transform", 295};
-constexpr Rate kSetUp{"winograd_set_up", 2000};
+constexpr Rate kFma{"winograd_fma", 1.1};
+constexpr Rate kSetUp{"winograd_set_up", 4000};
+// The squares that are transformed for each one of a box, where there are taps along the depth.
 constexpr double kDepthHalo = 1.8;
-constexpr double kSquaresInBox = 64;
+// How many rows share one transform of the weights, in a weight gradient and otherwise.
+constexpr double kRowsOfGradient = 100;
+constexpr double kRowsOfCorrelation = 400;
+
+// The vectors in a row of the points, and the cost of moving one position of each part.
+struct Side {
+  double vectors;
+  Cost move;
+};
+
+Side side_of(const Job& job, const TensorLayout& tensor, const std::array<Index, 2>& parts,
+             Index step) {
+  const Index count = parts[0] * parts[1];
+  if (count == 1 || 2 * tensor.channels > job.kernels.lanes) {
+    return {real(count) * channel_blocks(job, tensor),
+            real(count) * move_blocks(job, tensor, step)};
+  }
+  const double vectors = real(ceil_div(count * tensor.channels, job.kernels.lanes));
+  return {vectors,
+          real(tensor.groups) * (real(count * tensor.channels) * kElement + 2 * vectors * kCopy)};
+}
 
 }  // namespace
 
 std::optional<Estimate> estimate_winograd(const Job& job) {
+  const std::optional<Squares> shape = squares_of(job);
+  if (!shape) return std::nullopt;
   const Correlation& correlation = job.correlation;
-  const std::optional<SquareShape> found = square_shape(correlation);
-  if (!found) return std::nullopt;
-  const SquareShape& shape = *found;
   const bool reduces = job.pass == Pass::weight_gradient;
-  const TensorLayout& input = correlation.input;
-  const TensorLayout& output = correlation.output;
-  const double squares = real(volume(shape.extents));
-  const double parts = real(shape.part_count());
-  const double terms = real(input.channels * correlation.axes[0].taps) * parts;
-  const double outputs = group_blocks(job) * channel_blocks(job, output);
-  const Cost fma = fma_slowdown(job, reduces ? terms : squares, channel_blocks(job, output)) *
-                   (job.blocking().across_groups ? kGroupsFma : kFma);
-  const double side = real(shape.side);
-  const Index dilation = shape.sheets[1] / correlation.axes[2].phase_count();
-  const double input_squares = parts * (correlation.axes[0].taps > 1 ? kDepthHalo : 1);
+  if (reduces && volume(correlation.extents()) < 2 * kEnoughTerms) return std::nullopt;
+  const Index step = shape->axes[1].sheets;
+  const Side input = side_of(job, correlation.input, shape->input_parts(), step);
+  const Side output = side_of(job, correlation.output, shape->output_parts(), step);
+  const double groups = real(job.problem.groups);
+  const double squares = real(volume(shape->extents)) * real(shape->sheets());
+  const double terms = real(correlation.input.channels * correlation.axes[0].taps *
+                            shape->axes[0].input_parts * shape->axes[1].input_parts);
+  const double side = real(shape->side);
+  const double fmas =
+      terms * shape->needed_share() *
+      fma_slowdown(job, reduces ? terms : squares, channel_blocks(job, correlation.output));
   const Cost each_square =
-      outputs * kPoints *
-          (terms * needed_share(correlation, shape) * fma + (reduces ? 0 : 1) * kFinish) +
-      input_squares * (group_blocks(job) * channel_blocks(job, input) * kInputTransform +
-                       side * kSide * move_blocks(job, input, dilation)) +
-      outputs * kOutputTransform + side * side * move_blocks(job, output, shape.sheets[1]);
-  const Cost each_box =
-      outputs * terms * (kWeightTransform + real(shape.taps * shape.taps) * kPack);
-  const double boxes = std::max(1.0, squares / kSquaresInBox);
-  // The smallest tile has all points of every input channel.
-  const double least_tile = kPoints * terms * real(shape.strands[1] * job.blocking().group_unit());
-  return Estimate{real(shape.sheet_count()) * (squares * each_square + boxes * each_box) + kSetUp,
-                  least_tile * real(job.element_bytes()) > real(kThreadBytes) / 4};
+      groups * output.vectors * kPoints * (fmas * kFma + (reduces ? 0 : 1) * kFinish) +
+      (correlation.axes[0].taps > 1 ? kDepthHalo : 1) *
+          (groups * input.vectors * kInputTransform + side * kSide * input.move) +
+      groups * output.vectors * kOutputTransform + side * side * output.move;
+  const Cost weights = groups * output.vectors * terms *
+                       (kWeightTransform + real(shape->taps * shape->taps) * kPack);
+  const double transforms =
+      std::max(1.0, squares / (reduces ? kRowsOfGradient : kRowsOfCorrelation));
+  // The smallest round has all points of every input channel.
+  const double least_bytes = kPoints * terms * real(shape->axes[1].strands * job.element_bytes());
+  return Estimate{squares * each_square + transforms * weights + kSetUp,
+                  least_bytes > real(kThreadBytes) / 4};
 }
 
 }  // namespace tileconv::cpu

@@ -1,118 +1,140 @@
 // The weight gradient by Winograd's method. For each point, a product sums over the squares of a
-// box. Its result is transformed back at once and added to the weights, so that the sums that a
+// round. Its result is transformed back at once and added to the weights, so that the sums that a
 // task keeps are no larger than those of the direct method.
 #include <algorithm>
 #include <vector>
 
 #include "cpu/driver/ordered_sums.h"
-#include "cpu/winograd/points.h"
+#include "cpu/winograd/flat_search.h"
+#include "cpu/winograd/tiles.h"
 #include "cpu/winograd/winograd.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// The steps of a product, over which its transform back is spread.
-constexpr Index kMostSquares = 112;
-// Few channels have little to transform back, so their boxes shrink until their points stay in L2.
-constexpr Index kLeastSquaresPerChannel = 2;
-constexpr Index kPointBytes = 512 << 10;
-// Each piece of the weights transforms its channels anew, so pieces are as large as scratch allows.
-constexpr Index kInputPointBytes = 5 << 19;
+// The steps of a product, over which its transform back is spread. A wide planar map gets more, so
+// that a box can span its rows.
+constexpr Index kMostRows = 72;
+constexpr Index kMostPlanarRows = 112;
+// Few channels have little to transform back, so their rounds shrink until their points stay in L2.
+constexpr Index kRowsPerChannel = 2;
+constexpr Index kPointBytes = 384 << 10;
+// Each share of the weights transforms its channels anew, so shares are as large as scratch allows.
+constexpr Index kInputPointBytes = 3 << 20;
 constexpr Index kMostOutputs = 1024;
 // The rows of a product, whose results stay in L2.
-constexpr Index kBlockTerms = 72;
+constexpr Index kBlockTerms = 48;
 
-enum Buffer : std::uint8_t { kStaging, kInputPoints, kOutputPoints, kWeightPoints };
+// The products of the weights are made once the tiles are transformed.
+enum Buffer : std::uint8_t { kStaging, kWeightPoints = kStaging, kInputPoints, kOutputPoints };
 
-Index most_squares(const Job& job) {
-  const Index inputs = job.correlation.input.channels;
-  const Index outputs = job.correlation.output.channels;
-  const Index lanes = job.padded_channels({0, split_groups(job).largest()}, {0, inputs + outputs});
-  const Index cached = kPointBytes / (kPoints * lanes * job.element_bytes());
-  return std::min(
-      kMostSquares,
-      std::max(cached, kLeastSquaresPerChannel * std::max({inputs, outputs, job.kernels.lanes})));
+Index depth_taps(const Job& job) { return job.correlation.axes[0].taps; }
+
+Index choose_rows(const Job& job, const Squares& shape) {
+  const Correlation& correlation = job.correlation;
+  const Index inputs = round_up(correlation.input.channels * shape.parts(), job.kernels.lanes);
+  const Index outputs = round_up(correlation.output.channels, job.kernels.lanes);
+  const Index cached = kPointBytes / (kPoints * (inputs + outputs) * job.element_bytes());
+  Index most = kMostRows;
+  if (correlation.planar() && shape.parts() == 1)
+    most = std::clamp(2 * shape.extents[kWidth], most, kMostPlanarRows);
+  if (depth_taps(job) > 1) most = kMostPlanarRows;  // The halo along the depth wants large boxes.
+  return std::min(most,
+                  std::max(cached, kRowsPerChannel * std::min(inputs * depth_taps(job), outputs)));
 }
 
-Reduction split_reduction(const Job& job) {
-  const SquareShape shape = *square_shape(job.correlation);
-  const Blocking blocks = job.blocking();
-  Reduction reduction{.taps = {job.correlation.axes[0].taps, shape.taps * shape.parts[0],
-                               shape.taps * shape.parts[1]},
-                      .groups = split_groups(job)};
-  const Index squares = std::min(most_squares(job), volume(shape.extents));
-  const Index depth_halo = reduction.taps[0] > 1 ? 2 : 1;  // It about doubles the squares.
-  const Index channel_bytes = kPoints * squares * shape.part_count() *
-                              round_up(reduction.groups.largest(), blocks.group_unit()) *
-                              job.element_bytes() * depth_halo;
-  const Index unit = blocks.across_groups ? job.kernels.tile_columns : blocks.width;
-  split_weights(job, unit, kMostOutputs, unit, kInputPointBytes / channel_bytes, reduction);
+Reduction choose_shares(const Job& job, const Squares& shape, Index rows) {
+  Reduction reduction{.taps = {depth_taps(job), shape.taps * shape.axes[0].stride(),
+                               shape.taps * shape.axes[1].stride()},
+                      .groups = groups_of_tasks(job)};
+  const Index depth_halo = depth_taps(job) > 1 ? 2 : 1;  // It about doubles the squares.
+  const Index channel_bytes = kPoints * std::min(rows, volume(shape.extents) * shape.sheets()) *
+                              shape.parts() * reduction.groups.largest() * job.element_bytes() *
+                              depth_halo;
+  const Index lanes = job.kernels.lanes;
+  split_weights(job, lanes, kMostOutputs, lanes, kInputPointBytes / channel_bytes, reduction);
   return reduction;
 }
 
+// What depends on the shape alone, and so fixes the order of the sums.
 struct Tiling {
-  Tiling(const Job& job, Index squares)
-      : job(job),
-        reduction(split_reduction(job)),
-        tiles(job, squares, wanted_chunks(job, reduction)),
-        oc_block(job.block_of(job.correlation.output.channels)),
-        ic_block(Split(reduction.inputs.largest(), 1, kBlockTerms / tiles.terms_per_channel())
-                     .largest()),
-        input(tiles.input_points(reduction.inputs.largest())),
-        output(tiles.output_points(oc_block)),
-        term_stride(ceil_div(oc_block, job.blocking().channel_unit()) * job.kernels.lanes),
-        weight_point_stride(
-            staggered(ic_block * tiles.terms_per_channel() * term_stride, job.kernels.dtype)) {
-    reduction.boxes = tiles.boxes();
-    reduction.buffers = {tiles.staged_elements(), input.elements(), output.elements(),
-                         kPoints * weight_point_stride};
+  const Job& job;
+  const Squares shape = *squares_of(job);
+  const Index rows = choose_rows(job, shape);
+  const Reduction shares = choose_shares(job, shape, rows);
+  const Index chunks = wanted_chunks(job, shares);
+  const WinogradTiles tiles{job, shape, rows, chunks};
+  const Split rounds{tiles.boxes(), 1,
+                     std::min(rows / tiles.output_rows(), tiles.boxes() / chunks)};
+};
+
+// How a thread lays out shares of at most these channels.
+struct Blocks {
+  const Tiling& tiling;
+  const Index inputs, outputs;
+  const Job& job = tiling.job;
+  const Index terms = depth_taps(job) * tiling.shape.parts();  // Of each input channel.
+  const Index ic_block = Split(inputs, job.kernels.lanes, kBlockTerms / terms).largest();
+  const Index oc_block = job.block_of(outputs);
+  const PointLayout input = tiling.tiles.input_points(tiling.rounds.largest(), ic_block);
+  const PointLayout output = tiling.tiles.output_points(tiling.rounds.largest(), oc_block);
+  // A point's products are [term][input channel][output channel].
+  const Index row_stride = round_up(oc_block, job.kernels.lanes);
+  const Index point_stride = staggered(terms * ic_block * row_stride, job.kernels.dtype);
+
+  BufferSizes buffers() const {
+    return {std::max(tiling.tiles.staged_elements(inputs, outputs), kPoints * point_stride),
+            input.elements(inputs), output.elements(1)};
   }
 
-  Index thread_bytes() const { return OrderedSums(job, reduction).thread_bytes(); }
-
-  const Job& job;
-  Reduction reduction;
-  const WinogradTiles tiles;
-  const Index oc_block, ic_block;
-  const PointLayout input, output;
-  // A point's products are [term][block of the slice][lane].
-  const Index term_stride, weight_point_stride;
+  // For each kind of point, channel by channel: where a term is in the input's row, and its result.
+  std::array<SquareLists::List, kPointKinds> list_terms() const {
+    std::array<SquareLists::List, kPointKinds> lists;
+    const Squares& shape = tiling.shape;
+    for (int kind = 0; kind < kPointKinds; ++kind) {
+      for (Index channel = 0; channel < ic_block; ++channel) {
+        for (Index term = 0; term < terms; ++term) {
+          const Index part = term % shape.parts();
+          (shape.needs_part(kind, part) ? lists[kind].needed : lists[kind].spare)
+              .push_back({tiling.tiles.rows_to_depth_tap(term / shape.parts()) * input.row_stride +
+                              part * input.part_stride + channel,
+                          (term * ic_block + channel) * row_stride});
+        }
+      }
+    }
+    return lists;
+  }
 };
 
 class Reducer final : public BoxReducer {
  public:
-  Reducer(const Tiling& tiling, const Views& views, const Scratch& scratch)
-      : tiling_(tiling),
-        views_(views),
-        tiles_(tiling.tiles),
-        kernels_(tiling.job.kernels),
-        scratch_(scratch) {
-    const Index terms_in_block = tiling.ic_block * tiles_.terms_per_channel();
-    rows_ = select_terms<Line>(tiles_, {},
-                               tiles_.list_terms(tiling.input, tiling.reduction.inputs.largest()),
-                               terms_in_block, tiling.term_stride);
-    for (Index block = 0; block < tiling.term_stride / kernels_.lanes; ++block) {
-      columns_.push_back({block * tiling.output.tile.channel_stride, block * kernels_.lanes});
-    }
-  }
+  Reducer(const Blocks& blocks, const Views& views, const Scratch& scratch)
+      : blocks_(blocks), views_(views), scratch_(scratch) {}
 
-  bool add(Index box, const WeightShare& share, Start start) override {
-    const Place place = tiles_.place(share.groups, box);
-    squares_.update(tiles_, place, tiling_.input, tiling_.output);
-    tiles_.expand_input(views_.input, place, share.inputs, scratch_[kStaging], tiling_.input,
-                        scratch_[kInputPoints]);
+  bool add(Index round, const WeightShare& share, Start start) override {
+    const Range boxes = tiling_.rounds[round];
+    squares_.update(tiles_, boxes, input_, output_);
+    for (Index i = 0; i < boxes.size; ++i) {
+      tiles_.expand_input(views_.input, {boxes.begin + i, share.groups, share.inputs},
+                          scratch_[kStaging],
+                          Points{input_, scratch_[kInputPoints]}.from(i * tiles_.input_rows()));
+    }
     bool finite = true;
-    for_each_block(share.outputs, tiling_.oc_block, [&](Range outputs) {
-      expand_output(place, outputs, share);
-      const Index blocks = ceil_div(outputs.size, tiling_.job.blocking().channel_unit());
-      Prefetch* prefetch = prefetch_next(box, share, outputs);
-      for (Index group = 0; group < share.groups.size;
-           group += tiling_.job.blocking().group_unit()) {
-        for_each_block({0, share.inputs.size}, tiling_.ic_block, [&](Range inputs) {
-          multiply(group, inputs, blocks, prefetch);
-          const Tile sums =
-              share.weights.from(group, outputs.begin - share.outputs.begin, {inputs.begin});
-          finite &= contract(sums, inputs.size, blocks, start);
+    for_each_block(share.outputs, blocks_.oc_block, [&](Range outputs) {
+      const Index first = outputs.begin - share.outputs.begin;
+      for (Index i = 0; i < boxes.size; ++i) {
+        tiles_.expand_output(
+            views_.output, {boxes.begin + i, share.groups, outputs}, scratch_[kStaging],
+            Points{output_, scratch_[kOutputPoints]}.from(i * tiles_.output_rows()),
+            share.bias.data ? share.bias.from(0, first) : share.bias);
+      }
+      const Index columns = ceil_div(outputs.size, kernels_.lanes);
+      Prefetch* prefetch = prefetch_next(round, share, outputs);
+      for (Index group = 0; group < share.groups.size; ++group) {
+        for_each_block({0, share.inputs.size}, blocks_.ic_block, [&](Range inputs) {
+          multiply(group, inputs, columns, prefetch);
+          finite &= contract(share.weights.from(group, first, {inputs.begin}), inputs.size, columns,
+                             start);
         });
       }
     });
@@ -120,107 +142,117 @@ class Reducer final : public BoxReducer {
   }
 
  private:
-  // Queues what the next slice of outputs stages.
-  Prefetch* prefetch_next(Index box, const WeightShare& share, Range outputs) {
+  // Queues what the next oc_block stages.
+  Prefetch* prefetch_next(Index round, const WeightShare& share, Range outputs) {
     const bool last = outputs.end() == share.outputs.end();
-    const Place next =
-        tiles_.place(share.groups, std::min(box + (last ? 1 : 0), tiles_.boxes() - 1));
-    const Range next_outputs = next_block(outputs, tiling_.oc_block, share.outputs, share.outputs);
-    prefetch_.clear();
-    if (last) tiles_.prefetch_input(views_.input, next, share.inputs, prefetch_);
-    prefetch_.add(views_.output, tiles_.output_region(next, next_outputs));
-    return prefetch_.spread_over(tiles_.vector_fmas(next, share.inputs.size, outputs));
-  }
-
-  void expand_output(const Place& place, Range outputs, const WeightShare& share) const {
-    const Index side = tiles_.shape().side;
-    const Tile tile = tiles_.output_tile(place, outputs.size, scratch_[kStaging]);
-    load_tile(kernels_, views_.output, tiles_.output_region(place, outputs), tile);
-    if (share.bias.data) {
-      add_to_bias(kernels_, tile, scaled(place.box.size, {1, 1, side, side}), place.groups.size,
-                  outputs.size, share.bias.from(0, outputs.begin - share.outputs.begin));
+    const Range boxes =
+        tiling_.rounds[std::min(round + (last ? 1 : 0), tiling_.rounds.pieces() - 1)];
+    const Range next = next_block(outputs, blocks_.oc_block, share.outputs, share.outputs);
+    queue_.clear();
+    for (Index box = boxes.begin; box < boxes.end(); ++box) {
+      if (last) tiles_.prefetch_input(views_.input, {box, share.groups, share.inputs}, queue_);
+      tiles_.prefetch_output(views_.output, {box, share.groups, next}, queue_);
     }
-    tiles_.for_each_output_row(place, outputs.size, tile, tiling_.output, scratch_[kOutputPoints],
-                               [&](const Transform& row, Index /*group*/) {
-                                 kernels_.output_transforms[side].expand(row);
-                               });
+    return queue_.spread_over(kPoints * boxes.size * tiles_.output_rows() * share.inputs.size *
+                              blocks_.terms * tiling_.job.padded_channels(share.groups, outputs) /
+                              kernels_.lanes);
   }
 
-  void multiply(Index group, Range inputs, Index blocks, Prefetch* prefetch) const {
-    const Address input = scratch_[kInputPoints] + tiling_.input.tile.offset(group, 0);
-    const Address output = scratch_[kOutputPoints] + tiling_.output.tile.offset(group, 0);
-    Product product{.columns = columns_.data(),
-                    .column_count = blocks,
-                    .a_has_lanes = tiling_.job.blocking().across_groups,
-                    .prefetch = prefetch};
+  void multiply(Index group, Range inputs, Index columns, Prefetch* prefetch) const {
+    const Points a = Points{input_, scratch_[kInputPoints]}
+                         .at_channel(inputs.begin)
+                         .from(0, group * input_.group_stride);
+    const Points b = Points{output_, scratch_[kOutputPoints]}.from(0, group * output_.group_stride);
+    PanelProduct product{.columns = columns,
+                         .a_step = input_.row_stride,
+                         .b_step = output_.row_stride,
+                         .next_a_elements = input_.point_stride,
+                         .prefetch = prefetch};
     for (Index point = 0; point < kPoints; ++point) {
-      const Terms<Line>& rows = rows_[kind_of(point)];
-      const std::vector<Step>& steps = squares_.of(point).needed;
-      const Index spare = tiles_.terms_per_channel() - rows.needed_by_channel;
-      product.a = (input + point * tiling_.input.point_stride).data;
-      product.b = (output + point * tiling_.output.point_stride).data;
-      product.c = (scratch_[kWeightPoints] + point * tiling_.weight_point_stride).data;
-      product.rows = rows.needed.data() + inputs.begin * rows.needed_by_channel;
-      product.row_count = inputs.size * rows.needed_by_channel;
-      product.steps = steps.data();
-      product.step_count = std::ssize(steps);
-      kernels_.multiply(product);
-      zero_rows(kernels_, product, rows.spare.data() + inputs.begin * spare, inputs.size * spare);
+      const SquareLists::List& terms = terms_[kind_of(point)];
+      const std::vector<StepRun>& steps = squares_.of(point).runs;
+      const Index needed = std::ssize(terms.needed) / blocks_.ic_block;
+      const Index spare = blocks_.terms - needed;
+      product.a = a.of(point).data;
+      product.b = b.of(point).data;
+      product.next_a = a.of(point + 1).data;
+      product.next_b = b.of((point + 1) % kPoints).data;
+      product.c = (scratch_[kWeightPoints] + point * blocks_.point_stride).data;
+      product.rows = terms.needed.data();
+      product.row_count = inputs.size * needed;
+      product.runs = steps.data();
+      product.run_count = std::ssize(steps);
+      kernels_.multiply_panels(product);
+      zero_rows(kernels_, product, terms.spare.data(), inputs.size * spare);
     }
   }
 
-  bool contract(const Tile& sums, Index channels, Index blocks, Start start) const {
-    const SquareShape& shape = tiles_.shape();
+  bool contract(const Tile& sums, Index channels, Index columns, Start start) const {
+    const Squares& shape = tiling_.shape;
     const Coordinates& stride = sums.layout.stride;
-    const Index terms = tiles_.terms_per_channel();
     bool finite = true;
-    for (Index term = 0; term < terms; ++term) {
-      const Index part = term % shape.part_count();
-      const Coordinates corner{0, term / shape.part_count(), part / shape.parts[1],
-                               part % shape.parts[1]};
-      // The blocks of a slice are the items, so that the points are read in order.
+    for (Index term = 0; term < blocks_.terms; ++term) {
+      const Index part = term % shape.parts();
+      const Coordinates corner{0, term / shape.parts(), shape.part_along(part, 0),
+                               shape.part_along(part, 1)};
+      const Address points = scratch_[kWeightPoints] + term * blocks_.ic_block * blocks_.row_stride;
       finite &= kernels_.weight_transforms[shape.taps].contract(
-          {.items = blocks,
+          {.items = columns,
            .blocks = channels,
            .squares = {(sums.data + dot(corner, stride)).data, sums.layout.channel_stride,
                        stride[0]},
-           .row_stride = stride[2] * shape.parts[0],
-           .column_stride = stride[kWidth] * shape.parts[1],
-           .points = {(scratch_[kWeightPoints] + term * tiling_.term_stride).data, kernels_.lanes,
-                      terms * tiling_.term_stride},
-           .point_stride = tiling_.weight_point_stride,
+           .row_stride = stride[2] * shape.axes[0].stride(),
+           .column_stride = stride[kWidth] * shape.axes[1].stride(),
+           .points = {points.data, kernels_.lanes, blocks_.row_stride},
+           .point_stride = blocks_.point_stride,
            .start = start});
     }
     return finite;
   }
 
-  const Tiling& tiling_;
+  const Blocks blocks_;
   const Views& views_;
-  const WinogradTiles& tiles_;
-  const Kernels& kernels_;
   const Scratch& scratch_;
-  PrefetchQueue prefetch_;
-  std::array<Terms<Line>, kPointKinds> rows_;
-  std::vector<Line> columns_;
-  SquareLists<Step> squares_;
+  const Tiling& tiling_ = blocks_.tiling;
+  const WinogradTiles& tiles_ = tiling_.tiles;
+  const Kernels& kernels_ = tiling_.job.kernels;
+  const PointLayout& input_ = blocks_.input;
+  const PointLayout& output_ = blocks_.output;
+  const std::array<SquareLists::List, kPointKinds> terms_ = blocks_.list_terms();
+  SquareLists squares_;
+  PrefetchQueue queue_;
 };
 
 class WinogradReduce final : public Driver {
  public:
   using Driver::Driver;
 
-  Plan describe() const override { return sums_.describe(tiling_.tiles.describe()); }
+  Plan describe() const override {
+    return sums_.describe(tiling_.tiles.describe(tiling_.rounds.largest()));
+  }
 
   bool run(const Operands& operands, Address /*packed*/, Team team) const override {
     const Views views = job_.views(operands);
-    return sums_.run(views.weights, views.bias, team, [&](const Scratch& scratch) {
-      return std::make_unique<Reducer>(tiling_, views, scratch);
-    });
+    return reaches_every_tap(job_, views) &&
+           sums_.run(
+               views.weights, views.bias, team, [&](const Scratch& scratch, const Reduction& cut) {
+                 return std::make_unique<Reducer>(
+                     Blocks{tiling_, cut.inputs.largest(), cut.outputs.largest()}, views, scratch);
+               });
   }
 
  private:
-  const Tiling tiling_ = fitted_tiling<Tiling>(job_, most_squares(job_));
-  const OrderedSums sums_{job_, tiling_.reduction};
+  Reduction reduction() const {
+    Reduction whole = tiling_.shares;
+    whole.boxes = tiling_.rounds.pieces();
+    whole.buffers_for = [this](Index inputs, Index outputs) {
+      return Blocks{tiling_, inputs, outputs}.buffers();
+    };
+    return whole;
+  }
+
+  const Tiling tiling_{job_};
+  const OrderedSums sums_{job_, reduction()};
 };
 
 }  // namespace

@@ -1,164 +1,150 @@
-// What the Winograd passes share: the squares of height and width, and the input's transform.
+// Moves boxes of squares between a tensor and their points: it stages a tile, and transforms that.
 //
-// A square of `side` outputs and `taps` taps a side takes kPoints multiplications. All else is
-// brought to that form. A stride splits the kernel into parts, which are summed like channels, as
-// are the taps along the depth. A dilation splits the outputs into sheets with dense kernels, and
-// so do the phases of a strided input gradient. A lone sheet would be copied position by position,
-// so along the width a box holds those of a small dilation side by side: strands.
+// The points are one matrix for each of kPoints. It has a row for each square of a round, which is
+// the boxes that are multiplied together. Boxes are the cells of this family: threads share out
+// whole ones.
 #pragma once
 
-#include <array>
-#include <optional>
-#include <utility>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "cpu/driver/grid.h"
 #include "cpu/driver/halo.h"
-#include "cpu/driver/job.h"
-#include "cpu/runtime/scratch.h"
 #include "cpu/tile/prefetch.h"
+#include "cpu/tile/strided_copy.h"
+#include "cpu/winograd/squares.h"
 
 namespace tileconv::cpu {
 
-struct SquareShape {
-  Index taps = 0, side = 0;
-  std::array<Index, 2> parts{}, sheets{};  // Along the height and the width.
-  std::array<Index, 2> strands{1, 1};      // Their squares take turns. Only the width has several.
-  Coordinates extents{};                   // Of one sheet: batch, depth, and squares.
-  // Squares that cover too much begin one output early, so that both ends leave out a point.
-  std::array<Index, 2> lead{};
-  std::array<bool, 2> overhangs{};
-
-  // The positions that some squares read along an axis.
-  Index inputs_of(Index squares, int axis) const {
-    return (squares * side + (kSide - side) * strands[axis]) * parts[axis];
-  }
-  Index first_output_of(Index square, int axis) const {
-    return square * side - lead[axis] * strands[axis];
-  }
-  Index part_count() const { return parts[0] * parts[1]; }
-  Index sheet_count() const { return sheets[0] * sheets[1]; }
-};
-
-// Nothing if the correlation doesn't have that form.
-std::optional<SquareShape> square_shape(const Correlation& correlation);
-
-// The groups of a place: one block, or as many narrow ones as fill a staged tile's channels.
-Split split_groups(const Job& job);
-
-// Transformed tiles: one for each point and part, whose positions are squares.
+// The points are [block of channels][point][row][group][part][channel], so that a product reads
+// them in order. A part is whole vectors, unless it is thin: it then has so few
+// channels that all parts share their vectors.
 struct PointLayout {
-  PointLayout() = default;
-  PointLayout(const TileLayout& tile, Index parts, DType dtype);
-  Index elements() const { return kPoints * point_stride; }
+  std::array<Index, 2> parts;
+  bool thin;
+  Index block;  // In channels.
+  Index part_stride, group_stride, row_stride, point_stride;
 
-  TileLayout tile;
-  Index point_stride = 0;
+  Index part_count() const { return parts[0] * parts[1]; }
+  Index elements(Index channels) const {
+    return ceil_div(channels, block) * kPoints * point_stride;
+  }
 };
 
-// A box of squares in one sheet, for a few groups.
+struct Points {
+  const PointLayout& layout;
+  Address data;
+
+  Address of(Index point) const { return data + point * layout.point_stride; }
+  Points from(Index row, Index offset = 0) const {
+    return {layout, data + row * layout.row_stride + offset};
+  }
+  Points at_channel(Index channel) const {
+    return from(0, channel / layout.block * kPoints * layout.point_stride + channel % layout.block);
+  }
+};
+
+// What a transform works on.
 struct Place {
-  Range groups;
-  std::array<Index, 2> sheet{};
-  Box box;
+  Index box;
+  Range groups, channels;
 };
+
+// One group, or as many narrow ones as fill a staged tile.
+Split groups_of_tasks(const Job& job);
 
 class WinogradTiles {
  public:
-  // A box has at most `squares`, and fewer if there wouldn't be `wanted_boxes` of all sheets.
-  WinogradTiles(const Job& job, Index squares, Index wanted_boxes);
+  // A box has at most `squares`, and fewer if there wouldn't be `wanted_boxes`.
+  WinogradTiles(const Job& job, const Squares& shape, Index squares, Index wanted_boxes);
 
-  const SquareShape& shape() const { return shape_; }
-  Index boxes() const { return grid_.count() * shape_.sheet_count(); }
-  const Grid& grid() const { return grid_; }
-  std::string describe() const;
-  // `box` counts the boxes of all sheets.
-  Place place(Range groups, Index box) const;
-  const AxisPhase& phase(const Place& place, int axis) const;
+  const Squares& shape() const { return shape_; }
+  Index boxes() const { return grid_.count() * shape_.sheets(); }
+  Box box(Index number) const { return grid_[number / shape_.sheets()]; }
+  const Split& groups() const { return groups_; }
+  std::string describe(Index boxes_in_round) const;
 
-  Index staged_elements() const;
-  // With `by_square`, the channels of each slice lie together, instead of those of each vector.
-  PointLayout input_points(Index channels, bool by_square = false) const;
-  PointLayout output_points(Index channels, bool by_square = false) const;
-  // For each channel, part and tap along the depth, its offset in the input's points.
-  std::vector<Index> list_terms(const PointLayout& input, Index channels) const;
-  Index terms_per_channel() const { return shape_.part_count() * job_.correlation.axes[0].taps; }
+  // The rows that each box takes, and the strides of its squares among them. The input's hold the
+  // halo along the depth too.
+  Index input_rows() const { return largest_[0] * input_strides_[0]; }
+  Index output_rows() const { return volume(largest_); }
+  Coordinates input_strides() const { return scaled(input_strides_, {1, depth_.advance(), 1, 1}); }
+  const Coordinates& output_strides() const { return output_strides_; }
+  // From a square's row to that of its input for a tap along the depth.
+  Index rows_to_depth_tap(Index tap) const;
 
-  Index depth_advance() const { return depth_.advance(); }
-  Index vector_fmas(const Place& place, Index inputs, Range outputs) const {
-    return kPoints * volume(place.box.size) * inputs * terms_per_channel() *
-           job_.padded_channels(place.groups, outputs) / job_.kernels.lanes;
-  }
+  PointLayout input_points(Index boxes, Index ic_block) const;
+  PointLayout output_points(Index boxes, Index oc_block) const;
+  Index staged_elements(Index inputs, Index outputs) const;
 
-  void prefetch_input(const View& input, const Place& place, Range channels,
-                      PrefetchQueue& queue) const;
-  void expand_input(const View& input, const Place& place, Range channels, Address staging,
-                    const PointLayout& layout, Address points) const;
+  // `points` begin at the place's first row and channel. If it spans several blocks, that begins
+  // one.
+  void expand_input(const View& input, const Place& place, Address staging,
+                    const Points& points) const;
+  // For a weight gradient. It also adds the outputs to `bias`, unless that is null.
+  void expand_output(const View& output, const Place& place, Address staging, const Points& points,
+                     const Tile& bias) const;
+  // `bias` is laid out like a row, or null. False if a result is NaN or infinite.
+  bool contract_output(const View& output, const Place& place, Address staging,
+                       const Points& points, Address bias) const;
 
-  // The outputs of a place, as a tile in `staging`, and the region of the tensor that they are.
-  Tile output_tile(const Place& place, Index channels, Address staging) const;
-  Region output_region(const Place& place, Range channels) const;
-  // Calls transform(batch, group) for batches that cover the squares of a tile of outputs.
-  template <class Visit>
-  void for_each_output_row(const Place& place, Index channels, const Tile& tile,
-                           const PointLayout& layout, Address points, Visit transform) const {
-    for_each_row(place.box.size, place.groups.size, channels, tile, {1, 1}, layout, points,
-                 transform);
+  void prefetch_input(const View& input, const Place& place, PrefetchQueue& queue) const;
+  void prefetch_output(const View& output, const Place& place, PrefetchQueue& queue) const {
+    queue.add(output, output_region(place));
   }
 
  private:
-  // All but the channels and the depth, which are staged in pieces.
-  Region input_region(const Place& place) const;
-  Coordinates staged_size(Coordinates squares) const;
-  TileLayout layout_of(Index channels, const Coordinates& size, bool by_square = false) const;
-
+  PointLayout points_of(const std::array<Index, 2>& parts, Index rows, Index channels,
+                        Index all_channels) const;
   template <class Visit>
-  void for_each_row(const Coordinates& squares, Index groups, Index channels, const Tile& tile,
-                    const std::array<Index, 2>& spacing, const PointLayout& layout, Address points,
-                    Visit transform) const {
-    const Coordinates& stride = tile.layout.stride;
-    const Index strands = shape_.strands[1];
-    const Coordinates first_stride = scaled(stride, {1, 1, shape_.side * spacing[0], 1});
-    const Index column_stride = stride[kWidth] * spacing[1] * strands;
-    Transform row{.items = squares[kWidth] / strands,
-                  .blocks = ceil_div(channels, tile.layout.blocking.channel_unit()),
-                  .squares = {nullptr, shape_.side * column_stride, tile.layout.channel_stride},
-                  .row_stride = stride[2] * spacing[0],
-                  .column_stride = column_stride,
-                  .points = {nullptr, layout.tile.stride[kWidth] * strands,
-                             layout.tile.offset(0, job_.blocking().channel_unit())},
-                  .point_stride = layout.point_stride,
-                  .bias = {nullptr, 0, job_.kernels.lanes}};
-    if (row.points.block_stride < row.points.item_stride) {  // Takes the points in their order.
-      std::swap(row.items, row.blocks);
-      for (TransformSide* side : {&row.squares, &row.points, &row.bias}) {
-        std::swap(side->item_stride, side->block_stride);
-      }
-    }
-    for_each_position({squares[0], squares[1], squares[2], strands}, [&](const Coordinates& first) {
-      for (Index group = 0; group < groups; group += tile.layout.blocking.group_unit()) {
-        row.squares.data = (tile.at(group, 0) + dot(first, first_stride)).data;
-        row.points.data =
-            (points + layout.tile.offset(group, 0) + dot(first, layout.tile.stride)).data;
-        transform(row, group);
-      }
-    });
-  }
+  void for_each_input_region(const Place& place, Visit visit) const;
+  Region output_region(const Place& place) const;
+  bool usable_in_place(const View& view, const PointLayout& layout) const;
+  Tile tile_of(const View& view, const Region& region, const PointLayout& layout,
+               Address staging) const;
+  void move(Direction direction, const View& view, const Region& region, const PointLayout& layout,
+            const Tile& tile) const;
+  template <class Visit>
+  void for_each_row(const View& view, const Region& region, const Tile& tile,
+                    const Coordinates& squares, const Coordinates& strides, const Points& points,
+                    Visit transform) const;
 
   const Job& job_;
-  SquareShape shape_;
-  Index groups_;
-  Grid grid_;
-  Coordinates largest_;  // Before the boxes are shared out.
-  AxisHalo depth_;
+  const Squares shape_;
+  const Split groups_;
+  const Grid grid_;
+  const Coordinates largest_;
+  const AxisHalo depth_;
+  const Coordinates input_strides_, output_strides_;
 };
 
-// Tiling(job, squares), with fewer squares until its scratch is within the limit.
-template <class Tiling>
-Tiling fitted_tiling(const Job& job, Index squares) {
-  for (;; squares = squares * 3 / 4) {
-    Tiling tiling(job, squares);
-    if (squares == 1 || tiling.thread_bytes() <= kThreadBytes) return tiling;
+// For each kind of point, the squares of a round that it needs, and the others.
+class SquareLists {
+ public:
+  struct List {
+    std::vector<Line> needed, spare;  // Their rows among the input's points and the output's.
+    std::vector<StepRun> runs;        // The needed ones again.
+  };
+
+  void update(const WinogradTiles& tiles, Range boxes, const PointLayout& input,
+              const PointLayout& output);
+  const List& of(Index point) const {
+    return current_->lists[current_->list_of_kind[kind_of(point)]];
   }
-}
+
+ private:
+  struct Lists {
+    std::array<List, kPointKinds> lists;
+    std::array<int, kPointKinds> list_of_kind{};  // Kinds that need the same squares share a list.
+  };
+  // Rounds differ only in the sizes of their boxes, and in the edges that those touch.
+  std::map<std::vector<Index>, Lists> known_;
+  std::vector<Index> key_;
+  const Lists* current_ = nullptr;
+};
+
+// Zeroes these rows of a product's result, since the transform back reads them.
+void zero_rows(const Kernels& kernels, PanelProduct product, const Line* rows, Index count);
 
 }  // namespace tileconv::cpu

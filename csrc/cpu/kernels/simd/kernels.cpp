@@ -4,6 +4,7 @@
 #include "cpu/kernels/simd/copy.h"
 #include "cpu/kernels/simd/dot_products.h"
 #include "cpu/kernels/simd/multiply.h"
+#include "cpu/kernels/simd/panels.h"
 #include "cpu/kernels/simd/sliding_window.h"
 #include "cpu/kernels/simd/weight_stationary.h"
 #include "cpu/kernels/simd/winograd.h"
@@ -160,6 +161,8 @@ constexpr Kernels make_kernels(DType dtype) {
     add_format<T, BFloat16>(kernels, DType::bfloat16);
     add_format<T, Float16>(kernels, DType::float16);
   }
+  kernels.multiply_panels = multiply_panels<T>;
+  kernels.mark_equal = mark_equal<T>;
   kernels.expand_input = expand<T, InputRule<T>>;
   add_transforms<T>(kernels);
   kernels.stencils = sizeof(T) == sizeof(float) ? &kFloatStencils : &kDoubleStencils;

@@ -43,12 +43,10 @@ TILECONV_INLINE bool has_work(const Prefetch* prefetch) {
   return prefetch != nullptr && prefetch->next != prefetch->end;
 }
 
-// Requests the lines that are due in the next `fmas`.
-TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
-  if (!has_work(prefetch)) return;
+TILECONV_INLINE void prefetch_lines(Prefetch* prefetch, Index due) {
   ByteRuns* runs = prefetch->next;
   std::uintptr_t line = runs->next;
-  for (Index due = prefetch->rate * fmas / kPrefetchPeriod + 1; due > 0; --due) {
+  for (; due > 0; --due) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
     __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
     line += kCacheLine;
@@ -63,6 +61,11 @@ TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
     line = runs->next;
   }
   runs->next = line;
+}
+
+// Requests the lines that are due in the next `fmas`.
+TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
+  if (has_work(prefetch)) prefetch_lines(prefetch, prefetch->rate * fmas / kPrefetchPeriod + 1);
 }
 
 template <class T, bool kLanesInA, int kRows, int kColumns>

@@ -138,12 +138,51 @@ TILECONV_INLINE T* locate(const TransformSide& side, Index block, Index item) {
   return static_cast<T*>(side.data) + block * side.block_stride + item * side.item_stride;
 }
 
+// A square that reaches beyond its tensor is transformed from a copy, or into one.
+template <class T, int kSize>
+struct Border {
+  TILECONV_INLINE Border(const Transform& t, Index block)
+      : t(t), begin(t.column_begin - block * t.advance), end(t.column_end - block * t.advance) {
+    crossed = t.row_begin > 0 || t.row_end < kSize || begin > 0 || end < kSize;
+    row_stride = crossed ? kSize * kLanes<T> : t.row_stride;
+    column_stride = crossed ? kLanes<T> : t.column_stride;
+  }
+
+  // Calls visit(in the copy, in the square) for the vectors that lie inside.
+  template <class Visit>
+  TILECONV_INLINE void for_each_inside(T* copy, T* square, Visit visit) const {
+    for (Index i = t.row_begin < 0 ? 0 : t.row_begin; i < smaller(t.row_end, kSize); ++i) {
+      TILECONV_UNROLL
+      for (Index j = 0; j < kSize; ++j) {
+        if (j < begin || j >= end) continue;
+        visit(copy + (i * kSize + j) * kLanes<T>, square + i * t.row_stride + j * t.column_stride);
+      }
+    }
+  }
+
+  const Transform& t;
+  Index begin, end, row_stride, column_stride;
+  bool crossed;
+};
+
 template <class T, class Rule>
 void expand(const Transform& transform) {
   const Transform t = transform;  // Stores could alias the original.
+  alignas(kVectorBytes) T copy[Rule::kIn * Rule::kIn * kLanes<T>];
   for (Index block = 0; block < t.blocks; ++block) {
+    const Border<T, Rule::kIn> border(t, block);
+    if (border.crossed) {
+      TILECONV_UNROLL
+      for (int i = 0; i < Rule::kIn * Rule::kIn; ++i)
+        store(pinned(copy) + i * kLanes<T>, Vector<T>{});
+    }
     for (Index item = 0; item < t.items; ++item) {
-      transform_square<T, Rule>(locate<T>(t.squares, block, item), t.row_stride, t.column_stride,
+      T* square = locate<T>(t.squares, block, item);
+      if (border.crossed) {
+        border.for_each_inside(copy, square, [](T* to, T* from) { store(to, load(from)); });
+        square = copy;
+      }
+      transform_square<T, Rule>(square, border.row_stride, border.column_stride,
                                 locate<T>(t.points, block, item), kSide * t.point_stride,
                                 t.point_stride, [](T* to, Vector<T> value) { store(to, value); });
     }
@@ -153,18 +192,24 @@ void expand(const Transform& transform) {
 template <class T, class Rule, bool kAdd>
 bool contract_squares(const Transform& transform) {
   const Transform t = transform;
+  alignas(kVectorBytes) T copy[Rule::kOut * Rule::kOut * kLanes<T>];
   Vector<T> total{};  // Finite only if all its terms are, and the start is added afterwards.
   for (Index block = 0; block < t.blocks; ++block) {
+    const Border<T, Rule::kOut> border(t, block);
+    const bool crossed = !kAdd && border.crossed;  // Only sums of weights are added to.
     for (Index item = 0; item < t.items; ++item) {
       const Vector<T> bias =
           t.start == Start::column_bias ? load(locate<T>(t.bias, block, item)) : Vector<T>{};
+      T* const square = locate<T>(t.squares, block, item);
       Vector<T> square_total{};
       transform_square<T, Rule>(locate<T>(t.points, block, item), kSide * t.point_stride,
-                                t.point_stride, locate<T>(t.squares, block, item), t.row_stride,
-                                t.column_stride, [&](T* to, Vector<T> value) {
+                                t.point_stride, crossed ? copy : square, border.row_stride,
+                                border.column_stride, [&](T* to, Vector<T> value) {
                                   square_total += value;
                                   store(to, value + (kAdd ? load(to) : bias));
                                 });
+      if (crossed)
+        border.for_each_inside(copy, square, [](T* from, T* to) { store(to, load(from)); });
       // Times zero, so that overflow can't depend on which squares share a call.
       total += square_total * T{0};
     }
@@ -176,6 +221,33 @@ template <class T, class Rule>
 bool contract(const Transform& transform) {
   return transform.start == Start::previous ? contract_squares<T, Rule, true>(transform)
                                             : contract_squares<T, Rule, false>(transform);
+}
+
+template <class Mask>
+TILECONV_INLINE bool any_lane(Mask mask) {
+#if defined(TILECONV_AVX512)
+  const auto words = __builtin_bit_cast(__m512i, mask);
+  return _mm512_test_epi32_mask(words, words) != 0;
+#else
+  const auto words = __builtin_bit_cast(Vector<std::uint64_t>, mask);
+  std::uint64_t any = 0;
+  TILECONV_UNROLL
+  for (int i = 0; i < kLanes<std::uint64_t>; ++i) any |= words[i];
+  return any != 0;
+#endif
+}
+
+template <class T>
+void mark_equal(const void* first, Index count, Index distance, Index blocks, Index block_stride,
+                std::uint8_t* marks, std::uint8_t bit) {
+  for (Index position = 0; position < count; ++position) {
+    const T* at = static_cast<const T*>(first) + position * kLanes<T>;
+    Index left = blocks;
+    for (; left > 0; --left, at += block_stride) {
+      if (any_lane(load(at) != (distance == 0 ? Vector<T>{} : load(at + distance)))) break;
+    }
+    if (left == 0) marks[position] |= bit;
+  }
 }
 
 template <class T, int kCount, bool kScaled>

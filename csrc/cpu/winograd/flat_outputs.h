@@ -1,0 +1,16 @@
+// Replaces the outputs of flat windows, once Winograd's method has written all of them.
+//
+// A window of zeros gets the bias. Of neighbouring windows that are equal, one is multiplied by the
+// direct method and the others are copies, so they all have the same bits wherever they are. That
+// costs far less than the direct method for all outputs. What is replaced depends on the data and
+// the shape alone.
+#pragma once
+
+#include "cpu/runtime/threads.h"
+#include "cpu/winograd/flat_search.h"
+
+namespace tileconv::cpu {
+
+void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows, Team team);
+
+}  // namespace tileconv::cpu
