@@ -14,7 +14,7 @@ ROWS = [
     ["cpu/kernels", "cpu/kernels/simd"],
     ["cpu/tile"],
     ["cpu/driver"],
-    ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/norm"],
+    ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/norm", "cpu/pool"],
     ["cpu/plan"],
     ["cpu"],
     ["aten"],

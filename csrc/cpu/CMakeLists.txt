@@ -1,9 +1,9 @@
 option(TILECONV_PORTABLE512 "For tests: 64-byte vectors that run on any host" OFF)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# Each folder includes only those before it. The three families are siblings.
+# Each folder includes only those before it. Those from direct to pool are siblings.
 add_library(tileconv_cpu STATIC convolution.cpp)
-foreach(folder base runtime kernels tile driver direct depthwise winograd plan)
+foreach(folder base runtime kernels tile driver direct depthwise winograd pool plan)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   target_sources(tileconv_cpu PRIVATE ${sources})
 endforeach()
@@ -11,7 +11,8 @@ target_link_libraries(tileconv_cpu PUBLIC tileconv_core PRIVATE OpenMP::OpenMP_C
 
 # Compiles the leaf kernels into the namespace `name`. Further arguments are compiler flags.
 function(add_instruction_set name vector_bytes vector_registers)
-  add_library(tileconv_${name} OBJECT kernels/simd/kernels.cpp kernels/simd/stencil.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS kernels/simd/*.cpp)
+  add_library(tileconv_${name} OBJECT ${sources})
   target_link_libraries(tileconv_${name} PRIVATE tileconv_core)
   string(TOUPPER ${name} upper_name)
   target_compile_definitions(tileconv_${name} PRIVATE

@@ -2,6 +2,9 @@
 add_executable(cpu_differential cpu_differential.cpp)
 target_link_libraries(cpu_differential PRIVATE tileconv_cpu)
 
+add_executable(pool_differential pool_differential.cpp)
+target_link_libraries(pool_differential PRIVATE tileconv_cpu)
+
 add_executable(cpu_parts cpu_parts.cpp)
 target_link_libraries(cpu_parts PRIVATE tileconv_cpu)
 

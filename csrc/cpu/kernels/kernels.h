@@ -160,6 +160,7 @@ struct TransformKernels {
 };
 
 struct StencilKernels;  // See stencil.h.
+struct PoolKernels;     // See pooling.h.
 
 struct Kernels {
   DType dtype;  // The compute type.
@@ -186,6 +187,7 @@ struct Kernels {
   TransformKernels output_transforms[kSide];  // By the side of the square, from 2 up.
   TransformKernels weight_transforms[kSide];
   const StencilKernels* stencils;
+  const PoolKernels* pools;
   double (*spin_fma)(Index rounds);  // Does nothing but multiply and add. Returns the FLOP count.
 };
 

@@ -13,6 +13,7 @@
 namespace tileconv::cpu::TILECONV_TARGET {
 
 extern const StencilKernels kFloatStencils, kDoubleStencils;
+extern const PoolKernels kFloatPools, kDoublePools;
 
 namespace {
 
@@ -166,6 +167,7 @@ constexpr Kernels make_kernels(DType dtype) {
   kernels.expand_input = expand<T, InputRule<T>>;
   add_transforms<T>(kernels);
   kernels.stencils = sizeof(T) == sizeof(float) ? &kFloatStencils : &kDoubleStencils;
+  kernels.pools = sizeof(T) == sizeof(float) ? &kFloatPools : &kDoublePools;
   kernels.spin_fma = spin_fma<T>;
   return kernels;
 }
