@@ -46,10 +46,11 @@ def measure(case: Case, rounds: int) -> tuple[float, float, float, str]:
     tensors = layer.tensors(layout, torch.float32)
     notes = _C.observe(lambda: layer.run(tileconv, tensors)).notes
     families = [name for name in FAMILIES if any(note.startswith(name) for note in notes)]
-    counts = 1, WORK_THREADS, EFFICIENCY_THREADS
+    # A larger team keeps less scratch for each thread, so the first run of a turn grows it again.
+    counts = 1, 1, EFFICIENCY_THREADS, WORK_THREADS
     turns = [[simulate(layer, tensors, threads) for threads in counts] for _ in range(rounds)]
     # Each pass's least time, since an interrupt in any one task lengthens the whole schedule.
-    (alone, _), (work, _), (_, schedule) = torch.tensor(turns).amin(0).sum(1).tolist()
+    _, (alone, _), (_, schedule), (work, _) = torch.tensor(turns).amin(0).sum(1).tolist()
     return alone, work / alone, alone / EFFICIENCY_THREADS / schedule, "+".join(families)
 
 

@@ -13,6 +13,8 @@ namespace {
 constexpr Index kShareBytes = 5 << 19;
 // Up to here, partial sums cost less than the restaging that finer shares would need.
 constexpr Index kCheapPartialBytes = 5 << 18;
+// A long pass affords more: a byte for so many of its cycles slows one thread by about 2%.
+constexpr double kCyclesForPartialByte = 18;
 // Their limit: these bytes, or so many times the weights.
 constexpr Index kMostPartialBytes = 6 << 20;
 constexpr Index kMostPartialWeights = 4;
@@ -90,8 +92,12 @@ OrderedSums::OrderedSums(const Job& job, const Reduction& reduction)
   const Index for_groups_alone =
       ceil_div(wanted_tasks(job.cycles),
                job.correlation.planar() ? groups.finest_pieces() : groups.pieces());
+  const auto affordable = static_cast<Index>(job.cycles / kCyclesForPartialByte) / bytes;
+  // Chunks of one box and of two would leave threads idle.
+  const Index even = std::max(reduction.boxes & -reduction.boxes, reduction.boxes / 4);
   const Index cheap =
-      std::min(power_below(kCheapPartialBytes / bytes), power_above(for_groups_alone));
+      std::min(power_below(std::max(kCheapPartialBytes / bytes, std::min(affordable, even))),
+               power_above(for_groups_alone));
   const Index accurate = power_below(positions / kAccurateChunk);
   const Index most =
       std::min({reduction.boxes, positions / kShortestChunk,

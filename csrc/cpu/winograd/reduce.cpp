@@ -24,17 +24,26 @@ constexpr Index kInputPointBytes = 3 << 20;
 constexpr Index kMostOutputs = 1024;
 // The rows of a product, whose results stay in L2.
 constexpr Index kBlockTerms = 48;
+constexpr Index kNarrowBlock = 32;
 
 // The products of the weights are made once the tiles are transformed.
 enum Buffer : std::uint8_t { kStaging, kWeightPoints = kStaging, kInputPoints, kOutputPoints };
 
 Index depth_taps(const Job& job) { return job.correlation.axes[0].taps; }
 
+// Beside a thin input, one register tile: its points then leave room in L2 for longer rounds.
+Index choose_oc_block(const Job& job, const Squares& shape, Index outputs) {
+  const Index width = job.kernels.tile_columns * job.kernels.lanes;
+  const bool thin = job.correlation.input.channels * shape.parts() <= width;
+  return thin ? Split(outputs, job.kernels.lanes, width).largest() : job.block_of(outputs);
+}
+
 Index choose_rows(const Job& job, const Squares& shape) {
   const Correlation& correlation = job.correlation;
   const Index inputs = round_up(correlation.input.channels * shape.parts(), job.kernels.lanes);
   const Index outputs = round_up(correlation.output.channels, job.kernels.lanes);
-  const Index cached = kPointBytes / (kPoints * (inputs + outputs) * job.element_bytes());
+  const Index held = inputs + choose_oc_block(job, shape, outputs);
+  const Index cached = kPointBytes / (kPoints * held * job.element_bytes());
   Index most = kMostRows;
   if (correlation.planar() && shape.parts() == 1)
     most = std::clamp(2 * shape.extents[kWidth], most, kMostPlanarRows);
@@ -75,7 +84,10 @@ struct Blocks {
   const Job& job = tiling.job;
   const Index terms = depth_taps(job) * tiling.shape.parts();  // Of each input channel.
   const Index ic_block = Split(inputs, job.kernels.lanes, kBlockTerms / terms).largest();
-  const Index oc_block = job.block_of(outputs);
+  // Shares are cut finer for many threads, each of which may keep only a little scratch.
+  const bool is_cut = 2 * inputs <= tiling.shares.inputs.largest() && inputs <= 2 * kNarrowBlock;
+  const Index oc_block = is_cut ? Split(outputs, job.kernels.lanes, kNarrowBlock).largest()
+                                : choose_oc_block(job, tiling.shape, outputs);
   const PointLayout input = tiling.tiles.input_points(tiling.rounds.largest(), ic_block);
   const PointLayout output = tiling.tiles.output_points(tiling.rounds.largest(), oc_block);
   // A point's products are [term][input channel][output channel].

@@ -10,8 +10,8 @@ extern const Implementation kWinogradCorrelate, kWinogradReduce;
 std::optional<Estimate> estimate_winograd(const Job& job);
 
 // For each square of vectors.
-inline constexpr Rate kInputTransform{"input_transform", 260};
-inline constexpr Rate kOutputTransform{"output_transform", 175};
+inline constexpr Rate kInputTransform{"input_transform", 460};
+inline constexpr Rate kOutputTransform{"output_transform", 300};
 inline constexpr Rate kWeightTransform{"weight_transform", 295};
 
 }  // namespace tileconv::cpu
