@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Each folder includes only those before it. Those from direct to pool are siblings.
 add_library(tileconv_cpu STATIC convolution.cpp)
-foreach(folder base runtime kernels tile driver direct depthwise winograd pool plan)
+foreach(folder base runtime kernels tile driver direct depthwise winograd norm pool plan)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   target_sources(tileconv_cpu PRIVATE ${sources})
 endforeach()
@@ -22,6 +22,10 @@ function(add_instruction_set name vector_bytes vector_registers)
   target_compile_options(tileconv_${name} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN})
   target_sources(tileconv_cpu PRIVATE $<TARGET_OBJECTS:tileconv_${name}>)
 endfunction()
+
+# GCC interleaves the vectors of a strip only when asked. Unswitching would double the compile time.
+set_source_files_properties(kernels/simd/norm.cpp PROPERTIES COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure;-fno-unswitch-loops>")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma

@@ -2,6 +2,9 @@
 add_executable(cpu_differential cpu_differential.cpp)
 target_link_libraries(cpu_differential PRIVATE tileconv_cpu)
 
+add_executable(norm_differential norm_differential.cpp)
+target_link_libraries(norm_differential PRIVATE tileconv_cpu)
+
 add_executable(pool_differential pool_differential.cpp)
 target_link_libraries(pool_differential PRIVATE tileconv_cpu)
 

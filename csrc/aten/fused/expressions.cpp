@@ -9,7 +9,9 @@
 #include <ATen/ops/instance_norm.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/relu6.h>
+#include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/silu.h>
+#include <ATen/ops/threshold_backward.h>
 
 namespace tileconv::aten::fused {
 namespace {
@@ -88,7 +90,10 @@ at::Tensor torch_norm(const at::Tensor& input, const NormParameters& parameters,
   const auto& [weight, bias, mean, variance] = parameters;
   const bool cudnn = at::globalContext().userEnabledCuDNN();
   if (settings.kind == NormKind::group) {
-    return at::group_norm(input, settings.groups, weight, bias, settings.eps, cudnn);
+    // On channels-last, torch's CPU kernel loses digits, and its forward mode fails.
+    const bool reorders = input.is_cpu() && input.layout() == at::kStrided;
+    return at::group_norm(reorders ? input.contiguous() : input, settings.groups, weight, bias,
+                          settings.eps, cudnn);
   }
   const auto norm = settings.kind == NormKind::batch ? at::batch_norm : at::instance_norm;
   return norm(input, weight, bias, mean, variance, settings.use_input_stats, settings.momentum,
@@ -100,6 +105,16 @@ at::Tensor torch_activate(at::Tensor input, const at::Tensor& scale, const at::T
   if (scale.defined()) input = input.mul(scale);
   if (residual.defined()) input = input.add(residual);
   return kTorchActivations[static_cast<int>(activation.kind)].apply(input, activation.slope);
+}
+
+at::Tensor replay_activate(const at::Tensor& input, const at::Tensor& scale,
+                           const at::Tensor& residual, Activation activation,
+                           const at::Tensor& result) {
+  if (!result.defined()) return torch_activate(input, scale, residual, activation);
+  // These multiply by the derivative.
+  const at::Tensor sum = torch_activate(input, scale, residual, {});
+  return activation.kind == ActivationKind::relu ? at::threshold_backward(sum, result.detach(), 0)
+                                                 : at::sigmoid_backward(sum, result);
 }
 
 }  // namespace tileconv::aten::fused

@@ -37,4 +37,10 @@ at::Tensor torch_norm(const at::Tensor& input, const NormParameters& parameters,
 at::Tensor torch_activate(at::Tensor input, const at::Tensor& scale, const at::Tensor& residual,
                           Activation activation);
 
+// Has the same gradients. If the `result` of a ReLU or a sigmoid is given, they follow from that,
+// and the values of the other tensors count only as factors.
+at::Tensor replay_activate(const at::Tensor& input, const at::Tensor& scale,
+                           const at::Tensor& residual, Activation activation,
+                           const at::Tensor& result);
+
 }  // namespace tileconv::aten::fused

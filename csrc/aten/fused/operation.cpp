@@ -60,7 +60,6 @@ TensorList differentiate_replay(const Record& record, const at::Tensor& grad, Sa
     operand = operand.alias();
     variables.push_back(operand);
   }
-  if (saved.result.defined()) saved.result = saved.result.detach();
   const TensorList found =
       torch::autograd::grad({record.operation->replay(saved)}, variables, {grad},
                             /*retain_graph=*/create_graph, create_graph, /*allow_unused=*/true);

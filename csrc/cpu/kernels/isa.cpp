@@ -6,11 +6,13 @@
 #include <stdexcept>
 #include <vector>
 
+#include "cpu/kernels/norm.h"
 #include "cpu/runtime/threads.h"
 
 #define TILECONV_DECLARE_TARGET(target)        \
   namespace target {                           \
   extern const InstructionSet kInstructionSet; \
+  extern const NormKernels kNormKernels[2];    \
   }
 
 namespace tileconv::cpu {
@@ -26,6 +28,7 @@ namespace {
 struct Target {
   std::string name;
   const InstructionSet* kernels;
+  const NormKernels* norms;  // For float32 and float64.
 };
 
 std::vector<Target> find_targets() {
@@ -34,17 +37,17 @@ std::vector<Target> find_targets() {
   // These also ask whether the operating system saves the registers. F16C came before AVX2.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", &avx512::kInstructionSet});
+    found.push_back({"avx512", &avx512::kInstructionSet, avx512::kNormKernels});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", &avx2::kInstructionSet});
+    found.push_back({"avx2", &avx2::kInstructionSet, avx2::kNormKernels});
   }
 #elif defined(__aarch64__)
-  found.push_back({"neon", &neon::kInstructionSet});
+  found.push_back({"neon", &neon::kInstructionSet, neon::kNormKernels});
 #endif
-  found.push_back({"portable", &portable::kInstructionSet});
+  found.push_back({"portable", &portable::kInstructionSet, portable::kNormKernels});
 #if defined(TILECONV_PORTABLE512)
-  found.push_back({"portable512", &portable512::kInstructionSet});
+  found.push_back({"portable512", &portable512::kInstructionSet, portable512::kNormKernels});
 #endif
   return found;
 }
@@ -85,6 +88,14 @@ const std::string& default_isa() { return default_target().name; }
 const Kernels& kernels_for(const std::string& isa, DType dtype) {
   const InstructionSet& set = *(isa.empty() ? default_target() : find_target(isa, "isa")).kernels;
   return dtype == DType::float64 ? set.float64 : set.float32;
+}
+
+const NormKernels& norm_kernels_for(const Kernels& kernels) {
+  const bool wide = kernels.dtype == DType::float64;
+  const auto owns = [&](const Target& target) {
+    return &kernels == (wide ? &target.kernels->float64 : &target.kernels->float32);
+  };
+  return std::ranges::find_if(targets(), owns)->norms[wide ? 1 : 0];
 }
 
 double measure_fma_limit(int threads) {

@@ -1,0 +1,182 @@
+#include "cpu/norm/channel_passes.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/kernels/isa.h"
+#include "cpu/norm/values.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/runtime/threads.h"
+#include "cpu/runtime/trace.h"
+
+namespace tileconv::cpu {
+namespace {
+
+constexpr Index kWantedCells = 256, kLeastCellElements = 16 << 10;
+// A cell sums at least this many values of a channel, so that adding the cells' sums takes no time.
+constexpr Index kLeastCellValues = 128;
+// A patch is summed in the compute type, and rounding errors grow with the length of a sum.
+constexpr Index kMostPatchRows = 256, kMostPlanarLength = 4096;
+// Of each 16-bit tensor, converted at a time.
+constexpr Index kStagedElements = 4096;
+constexpr Index kWidestVector = 16;
+
+// The same elements, with rows that are as long and as many as can be.
+ChannelShape simplified(ChannelShape shape) {
+  if (shape.positions == 1) shape.channels_last = true;
+  if (!shape.per_sample && (shape.channels_last || shape.channels == 1)) {
+    shape.positions *= std::exchange(shape.batch, 1);
+  }
+  if (shape.channels == 1) shape.channels_last = false;
+  return shape;
+}
+
+}  // namespace
+
+struct ChannelPasses::Pass {
+  void (*kernel)(const Patch&);
+  double slope;
+  Tensors tensors;
+  bool writes_result = false, sums = false;
+  double* cell_sums = nullptr;  // The sums, and then the products, of each row of cells.
+};
+
+class ChannelPasses::Worker {
+ public:
+  Worker(const ChannelPasses& passes, const Pass& pass) : passes_(passes), pass_(pass) {}
+
+  // A pass that sums goes backwards: it begins with what the last pass left in the cache, and ends
+  // with what the next one will need first.
+  void run(Index task) {
+    Index cell = pass_.sums ? passes_.cells() - 1 - task : task;
+    const Range channels = passes_.channels_[take_digit(cell, passes_.channels_.pieces())];
+    double* const sums = pass_.sums ? pass_.cell_sums + cell * 2 * shape_.channels : nullptr;
+    const Range positions = passes_.positions_[take_digit(cell, passes_.positions_.pieces())];
+    const Range samples = passes_.samples_[cell];
+
+    const bool planar = !shape_.channels_last;
+    const Index length = planar ? std::min(positions.size, kMostPlanarLength) : channels.size;
+    const Index rows =
+        staged_ ? std::min(kMostPatchRows, kStagedElements / length) : kMostPatchRows;
+    for (Index sample = samples.begin; sample < samples.end(); ++sample) {
+      for_each_block(channels, planar ? rows : length, [&](Range some_channels) {
+        for_each_block(positions, planar ? length : rows, [&](Range some_positions) {
+          run_patch(sample, some_channels, some_positions, sums);
+        });
+      });
+    }
+  }
+
+ private:
+  void run_patch(Index sample, Range channels, Range positions, double* sums) const {
+    const bool planar = !shape_.channels_last;
+    Patch patch{.rows = planar ? channels.size : positions.size,
+                .length = planar ? positions.size : channels.size,
+                .planar = planar,
+                .slope = pass_.slope};
+    const Index entry = (shape_.per_sample ? sample * shape_.channels : 0) + channels.begin;
+    for (int i = 0; i < kCoefficients; ++i) {
+      patch.coefficients[i] = (passes_.coefficients(static_cast<Coefficient>(i)) + entry).data;
+    }
+    if (sums != nullptr) {
+      patch.sums = sums + channels.begin;
+      patch.products = patch.sums + shape_.channels;
+    }
+    const Index offset = shape_.offset(sample, channels.begin, positions.begin);
+    const auto rows_of = [&](int tensor) {
+      const Address whole(pass_.tensors[tensor], shape_.dtype);
+      return StagedRows{passes_.kernels_,
+                        whole ? whole + offset : whole,
+                        planar ? shape_.positions : shape_.channels,
+                        patch.rows,
+                        patch.length,
+                        scratch_[tensor]};
+    };
+    const auto is_written = [&](int tensor) {
+      return tensor == kPatchResult ? pass_.writes_result : tensor >= kPatchGated;
+    };
+    for (int i = 0; i < kPatchTensors; ++i) {
+      patch.tensors[i] = is_written(i) ? rows_of(i).place() : rows_of(i).load();
+    }
+    pass_.kernel(patch);
+    for (int i = 0; i < kPatchTensors && staged_; ++i) {
+      if (is_written(i)) rows_of(i).store();
+    }
+  }
+
+  BufferSizes buffers() const {
+    BufferSizes sizes{};
+    std::fill_n(sizes.begin(), kPatchTensors, staged_ ? kStagedElements : 0);
+    return sizes;
+  }
+
+  const ChannelPasses& passes_;
+  const Pass& pass_;
+  const ChannelShape& shape_ = passes_.shape_;
+  const bool staged_ = shape_.dtype != passes_.kernels_.dtype;
+  const Scratch scratch_{Scratch::Kind::thread, buffers(), passes_.kernels_.dtype};
+};
+
+ChannelPasses::ChannelPasses(const ChannelShape& given, const Execution& execution)
+    : kernels_(kernels_for(execution.isa, given.dtype)),
+      threads_(execution.threads),
+      shape_(simplified(given)),
+      coefficients_(kCoefficients * coefficient_stride_ * element_bytes(kernels_.dtype)) {
+  const auto [dtype, batch, channels, positions, channels_last, per_sample] = shape_;
+  const Index elements = std::max(kLeastCellElements, batch * channels * positions / kWantedCells);
+  if (channels_last) {
+    samples_ = Split(batch, 1, 1);
+    channels_ = Split(channels, kWidestVector, kMostPatchChannels);
+    positions_ = Split(positions, 1, std::max(kLeastCellValues, elements / channels_.largest()));
+  } else {
+    samples_ = Split(batch, 1, per_sample ? 1 : ceil_div(kLeastCellValues, positions));
+    positions_ = Split(positions, kWidestVector, elements);
+    channels_ = Split(channels, 1, elements / (samples_.largest() * positions_.largest()));
+  }
+  set(kScale, std::vector(shape_.entries(), 1.0));
+  set(kShift, std::vector(shape_.entries(), -0.0));  // Adding 0 would change a negative zero.
+}
+
+void ChannelPasses::set(Coefficient which, const std::vector<double>& values) {
+  write_values(values, coefficients(which));
+}
+
+ChannelSums ChannelPasses::moments(const void* x) const {
+  note("norm moments");
+  return run({norm_kernels_for(kernels_).moments, 0, {x}, false, true});
+}
+
+void ChannelPasses::apply(Activation activation, const Tensors& tensors) const {
+  note("norm apply");
+  run({kernels_of(activation).apply, activation.slope, tensors, true, false});
+}
+
+ChannelSums ChannelPasses::gate(Activation activation, const Tensors& tensors, bool sums) const {
+  note("norm gate");
+  return run({kernels_of(activation).gate, activation.slope, tensors, false, sums});
+}
+
+void ChannelPasses::correct(Activation activation, const Tensors& tensors) const {
+  note("norm correct");
+  run({kernels_of(activation).correct, activation.slope, tensors});
+}
+
+ChannelSums ChannelPasses::run(Pass pass) const {
+  const Index channels = shape_.channels, cell_rows = pass.sums ? cells() / channels_.pieces() : 0;
+  std::vector<double> cell_sums(cell_rows * 2 * channels);
+  pass.cell_sums = cell_sums.data();
+  const Index bytes = shape_.batch * channels * shape_.positions * element_bytes(kernels_.dtype);
+  run_tasks<Worker>(cells(), Team(threads_).for_bytes(bytes / 4), *this, pass);
+  if (!pass.sums) return {};
+
+  ChannelSums total{std::vector(shape_.entries(), 0.0), std::vector(shape_.entries(), 0.0)};
+  for (Index row = 0; row < cell_rows; ++row) {
+    const Index first = row / (cell_rows / shape_.sets()) * channels;
+    const double* sums = &cell_sums[row * 2 * channels];
+    for (Index c = 0; c < channels; ++c) total.sums[first + c] += sums[c];
+    for (Index c = 0; c < channels; ++c) total.products[first + c] += sums[channels + c];
+  }
+  return total;
+}
+
+}  // namespace tileconv::cpu

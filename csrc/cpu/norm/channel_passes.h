@@ -1,0 +1,82 @@
+// Runs the kernels of kernels/norm.h over whole tensors, each in one pass over memory.
+//
+// The tensors are cut into cells by their shape alone. Each cell has sums of its own, and those are
+// added in order, in double. So no bit depends on the threads.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "cpu/base/address.h"
+#include "cpu/base/split.h"
+#include "cpu/kernels/norm.h"
+
+namespace tileconv::cpu {
+
+// Of dense tensors that are not empty.
+struct ChannelShape {
+  DType dtype = DType::float32;
+  Index batch = 1, channels = 1, positions = 1;
+  bool channels_last = false;
+  bool per_sample = false;  // Whether each sample has coefficients and sums of its own.
+
+  Index sets() const { return per_sample ? batch : 1; }
+  // An entry is a channel of a set.
+  Index entries() const { return sets() * channels; }
+  Index values_of_entry() const { return batch / sets() * positions; }
+  Index offset(Index sample, Index channel, Index position) const {
+    return sample * channels * positions +
+           (channels_last ? position * channels + channel : channel * positions + position);
+  }
+};
+
+struct Execution {
+  int threads = 1;
+  std::string isa;  // For tests: one of available_isas(), or empty for default_isa().
+};
+
+struct ChannelSums {
+  std::vector<double> sums, products;  // For each entry.
+};
+
+class ChannelPasses {
+ public:
+  // Those that a kernel doesn't use are null.
+  using Tensors = std::array<const void*, kPatchTensors>;
+
+  ChannelPasses(const ChannelShape& shape, const Execution& execution);
+
+  // Rounds to the compute type. At first the coefficients leave x as it is.
+  void set(Coefficient which, const std::vector<double>& values);
+  double rounded(double value) const {
+    return kernels_.dtype == DType::float64 ? value : static_cast<float>(value);
+  }
+  Address coefficients(Coefficient which) const {
+    return Address(coefficients_.data(), kernels_.dtype) + which * coefficient_stride_;
+  }
+
+  ChannelSums moments(const void* x) const;
+  void apply(Activation activation, const Tensors& tensors) const;
+  ChannelSums gate(Activation activation, const Tensors& tensors, bool sums) const;
+  void correct(Activation activation, const Tensors& tensors) const;
+
+ private:
+  struct Pass;
+  class Worker;
+
+  const ActivationKernels& kernels_of(Activation activation) const {
+    return norm_kernels_for(kernels_).activations[static_cast<int>(activation.kind)];
+  }
+  ChannelSums run(Pass pass) const;
+  Index cells() const { return samples_.pieces() * positions_.pieces() * channels_.pieces(); }
+
+  const Kernels& kernels_;
+  const int threads_;
+  const ChannelShape shape_;
+  Split samples_, channels_, positions_;
+  const Index coefficient_stride_ = shape_.entries() + kernels_.lanes;
+  std::vector<std::byte> coefficients_;
+};
+
+}  // namespace tileconv::cpu

@@ -1,0 +1,190 @@
+#include "cpu/norm/norm.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/norm/values.h"
+#include "cpu/runtime/trace.h"
+
+namespace tileconv::cpu {
+namespace {
+
+// Squares are summed around a center, and lose more digits the farther that lies from the mean.
+// This is the most that its squared distance may be, in variances.
+constexpr double kFarthestCenter = 25;
+
+double real(Index count) { return static_cast<double>(count); }
+
+// For each entry, the median of three of its values. That is near the mean of most channels, and is
+// the very value of a constant one.
+std::vector<double> guess_centers(const ChannelShape& shape, const void* x) {
+  const Index count = shape.values_of_entry(), step = shape.offset(0, 1, 0);
+  std::vector<double> centers;
+  centers.reserve(shape.entries());
+  for (Index set = 0; set < shape.sets(); ++set) {
+    const auto values_at = [&](double share) {
+      const auto value = static_cast<Index>(share * real(count));
+      const Index first = shape.offset(set + value / shape.positions, 0, value % shape.positions);
+      return read_values(Address(x, shape.dtype) + first, shape.channels, 0, step);
+    };
+    // No simple fractions, which would fall on the edges of images.
+    const auto a = values_at(0.1459), b = values_at(0.5279), c = values_at(0.9098);
+    for (Index i = 0; i < shape.channels; ++i) {
+      centers.push_back(std::max(std::min(a[i], b[i]), std::min(std::max(a[i], b[i]), c[i])));
+    }
+  }
+  return centers;
+}
+
+// False if a center was too far from its mean. Each center becomes its entry's mean.
+bool measure_around(std::vector<double>& centers, const NormProblem& problem, ChannelPasses& passes,
+                    const void* x, double* statistics) {
+  passes.set(kCenter, centers);
+  const auto [sums, squares] = passes.moments(x);
+  const Index size = problem.group_channels, groups = problem.groups();
+  const double of_entry = 1 / real(problem.shape.values_of_entry()), of_group = 1 / real(size);
+  bool near = true;
+  for (Index group = 0; group < groups; ++group) {
+    const Index first = group * size;
+    double spread = 0, distance = 0, above_first = 0;
+    for (Index i = first; i < first + size; ++i) {
+      const double rest = sums[i] * of_entry;
+      centers[i] = passes.rounded(centers[i]) + rest;
+      spread += squares[i] * of_entry - rest * rest;
+      distance += rest * rest;
+      above_first += centers[i] - centers[first];
+    }
+    const double mean = size == 1 ? centers[first] : centers[first] + above_first * of_group;
+    for (Index i = first; i < first + size; ++i)
+      spread += (centers[i] - mean) * (centers[i] - mean);
+    statistics[group] = mean;
+    statistics[groups + group] = std::max(spread, 0.0) * of_group;
+    if (distance > kFarthestCenter * spread) near = false;
+  }
+  return near;
+}
+
+// Whether computing the derivative a second time takes longer than writing the gated gradient.
+bool is_slow(ActivationKind kind) {
+  using enum ActivationKind;
+  return kind == silu || kind == gelu || kind == gelu_tanh || kind == sigmoid;
+}
+
+}  // namespace
+
+void measure_statistics(const NormProblem& problem, const void* x, double* statistics,
+                        const Execution& execution) {
+  ChannelPasses passes(problem.shape, execution);
+  std::vector<double> centers = guess_centers(problem.shape, x);
+  if (measure_around(centers, problem, passes, x, statistics)) return;
+  note("norm measured again");
+  measure_around(centers, problem, passes, x, statistics);
+}
+
+void read_running_statistics(const NormProblem& problem, Address mean, Address variance,
+                             double* statistics) {
+  const Index channels = problem.shape.channels;
+  std::ranges::copy(read_values(mean, channels), statistics);
+  std::ranges::copy(read_values(variance, channels), statistics + channels);
+}
+
+void update_running_statistics(const NormProblem& problem, const double* statistics,
+                               double momentum, Address mean, Address variance) {
+  const Index channels = problem.shape.channels, sets = problem.shape.sets();
+  const auto update = [&](Address running, const double* measured, double factor) {
+    std::vector<double> values = read_values(running, channels);
+    for (double& value : values) value *= 1 - momentum;
+    const double share = momentum * factor / real(sets);
+    for (Index set = 0; set < sets; ++set) {
+      for (Index c = 0; c < channels; ++c) values[c] += share * measured[set * channels + c];
+    }
+    write_values(values, running);
+  };
+  const double count = real(problem.values_of_group());
+  update(mean, statistics, 1);
+  update(variance, statistics + problem.groups(), count / (count - 1));
+}
+
+Norm::Norm(const NormProblem& problem, const double* statistics, Address weight, Address bias,
+           const Execution& execution)
+    : problem_(problem),
+      passes_(problem.shape, execution),
+      weight_(read_values(weight, problem.shape.channels, 1)),
+      mean_rest_(problem.shape.entries()),
+      inverse_(problem.shape.entries()) {
+  const Index channels = problem.shape.channels, entries = problem.shape.entries();
+  std::vector<double> centers(entries), scales(entries), shifts(entries);
+  for (Index group = 0, groups = problem.groups(), i = 0; group < groups; ++group) {
+    const double inverse = 1 / std::sqrt(statistics[groups + group] + problem.eps);
+    for (const Index end = i + problem.group_channels; i < end; ++i) {
+      centers[i] = passes_.rounded(statistics[group]);
+      mean_rest_[i] = std::isinf(centers[i]) ? 0 : statistics[group] - centers[i];
+      inverse_[i] = inverse;
+    }
+  }
+  const std::vector<double> biases = read_values(bias, channels);
+  for (Index first = 0; first < entries; first += channels) {
+    for (Index c = 0, i = first; c < channels; ++c, ++i) {
+      scales[i] = weight_[c] * inverse_[i];
+      shifts[i] = mean_rest_[i] == 0 ? biases[c] : biases[c] - mean_rest_[i] * scales[i];
+    }
+  }
+  passes_.set(kCenter, centers);
+  passes_.set(kScale, scales);
+  passes_.set(kShift, shifts);
+}
+
+void Norm::forward(const void* x, const void* residual, void* result) const {
+  passes_.apply(problem_.activation, {x, residual, result});
+}
+
+void Norm::backward(const void* x, const void* result, const void* grad,
+                    const NormGradients& grads) {
+  const Activation activation = problem_.activation;
+  const bool corrects = problem_.measures && grads.x != nullptr;
+  // A 16-bit tensor would round the gated gradient on its way to the second pass.
+  const bool keeps_gated = corrects && element_bytes(problem_.shape.dtype) > 2 &&
+                           (grads.residual != nullptr || is_slow(activation.kind));
+  void* const gated = keeps_gated && grads.residual == nullptr ? grads.x : grads.residual;
+  const bool sums_wanted = corrects || grads.weight || grads.bias;
+  ChannelSums sums = passes_.gate(
+      activation, {x, nullptr, result, grad, gated, corrects ? nullptr : grads.x}, sums_wanted);
+  if (!sums_wanted) return;
+  normalize(sums);
+  write_values(sum_of_rows(sums.products, problem_.shape.channels), grads.weight);
+  write_values(sum_of_rows(sums.sums, problem_.shape.channels), grads.bias);
+  if (!corrects) return;
+  set_correction(sums);
+  if (keeps_gated) return passes_.correct({}, {x, nullptr, nullptr, gated, nullptr, grads.x});
+  passes_.correct(activation, {x, nullptr, result, grad, nullptr, grads.x});
+}
+
+void Norm::normalize(ChannelSums& sums) const {
+  for (std::size_t i = 0; i < inverse_.size(); ++i) {
+    sums.products[i] = (sums.products[i] - mean_rest_[i] * sums.sums[i]) * inverse_[i];
+  }
+}
+
+// x_grad = inverse * (h - mean(h) - normalized * mean(h * normalized)), where h = weight * gated.
+void Norm::set_correction(const ChannelSums& normalized) {
+  const Index channels = problem_.shape.channels, entries = problem_.shape.entries();
+  const Index size = problem_.group_channels;
+  const double share = 1 / real(problem_.values_of_group());
+  std::vector<double> tilts(entries), offsets(entries);
+  for (Index set = 0; set < entries; set += channels) {
+    for (Index first = set; first < set + channels; first += size) {
+      double sum = 0, product = 0;
+      for (Index i = first; i < first + size; ++i) {
+        sum += weight_[i - set] * normalized.sums[i];
+        product += weight_[i - set] * normalized.products[i];
+      }
+      const double inverse = inverse_[first], tilt = -product * share * inverse * inverse;
+      std::fill_n(&tilts[first], size, tilt);
+      std::fill_n(&offsets[first], size, -sum * share * inverse - tilt * mean_rest_[first]);
+    }
+  }
+  passes_.set(kTilt, tilts);
+  passes_.set(kOffset, offsets);
+}
+
+}  // namespace tileconv::cpu

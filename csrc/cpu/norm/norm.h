@@ -1,0 +1,60 @@
+// Batch, instance and group norm, each with a residual and an activation after it.
+//
+// They differ in which values share statistics: those of a group of channels, in one sample or in
+// all. The statistics are an array of doubles, with the mean of each group and then each variance.
+#pragma once
+
+#include "cpu/norm/channel_passes.h"
+
+namespace tileconv::cpu {
+
+struct NormProblem {
+  ChannelShape shape;
+  Index group_channels = 1;
+  bool measures = true;  // The statistics are the input's, and so gradients pass through them.
+  double eps = 0;
+  Activation activation;
+
+  Index groups() const { return shape.entries() / group_channels; }
+  Index values_of_group() const { return shape.values_of_entry() * group_channels; }
+};
+
+void measure_statistics(const NormProblem& problem, const void* x, double* statistics,
+                        const Execution& execution);
+
+// These two are for groups of one channel.
+void read_running_statistics(const NormProblem& problem, Address mean, Address variance,
+                             double* statistics);
+void update_running_statistics(const NormProblem& problem, const double* statistics,
+                               double momentum, Address mean, Address variance);
+
+// Those that are not wanted are null. That of x may take the place of the result's.
+struct NormGradients {
+  void *x = nullptr, *residual = nullptr;
+  Address weight, bias;
+};
+
+// A norm whose statistics are known.
+class Norm {
+ public:
+  // The weight and the bias may be null.
+  Norm(const NormProblem& problem, const double* statistics, Address weight, Address bias,
+       const Execution& execution);
+
+  void forward(const void* x, const void* residual, void* result) const;
+  // A residual is not read again. So after one, an activation must be ReLU, and needs `result`.
+  void backward(const void* x, const void* result, const void* grad, const NormGradients& grads);
+
+ private:
+  // Turns the products into those with the normalized x.
+  void normalize(ChannelSums& sums) const;
+  void set_correction(const ChannelSums& normalized);
+
+  const NormProblem problem_;
+  ChannelPasses passes_;
+  std::vector<double> weight_;
+  // For each entry: the mean less its rounded value, and the inverse of the standard deviation.
+  std::vector<double> mean_rest_, inverse_;
+};
+
+}  // namespace tileconv::cpu
