@@ -6,6 +6,9 @@ from tileconv import _native  # noqa: F401  First, since it checks that the bina
 from tileconv import _flops, _recomputation, nn  # noqa: F401
 from tileconv._algorithm import algorithm
 from tileconv._compare import compare
+from tileconv._compiler import registration as _registration  # noqa: F401
+from tileconv._compiler.model import compile
+from tileconv._compiler.report import report
 from tileconv._convert import convert, revert
 from tileconv._enable import disable, enable
 from tileconv._explain import explain
@@ -34,6 +37,7 @@ __all__ = [
     "__version__",
     "algorithm",
     "compare",
+    "compile",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -48,5 +52,6 @@ __all__ = [
     "nn",
     "read_coco",
     "repeat_factors",
+    "report",
     "revert",
 ]

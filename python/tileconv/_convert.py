@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from tileconv import nn
 from tileconv._algorithm import checked
+from tileconv._compiler.model import check_model, uncompile
 from tileconv._graphs import revert_graph, set_graph_algorithm
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -98,8 +99,7 @@ def _why_not_reverted(module: nn._Tiled) -> str | None:
 
 
 def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+    check_model(model)
     return [(name or "(the model)", module) for name, module in model.named_modules()]
 
 
@@ -160,13 +160,15 @@ def _scripted_with_our_operator(module: torch.nn.Module) -> bool:
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, and turns tileconv.nn modules into torch's. In place; returns the model.
+    """Undoes `compile` and `convert`, and turns tileconv.nn modules into torch's.
 
-    It also rewrites torch.fx graphs, traced or exported. A warning counts what stays ours.
+    Works in place, and returns the model. It also rewrites torch.fx graphs, traced or exported.
+    A warning counts what stays ours.
     """
     left = _LeftAlone()
     scripted: set[torch.nn.Module] = set()
     for name, module in named_modules(model):
+        uncompile(module)
         for node in revert_graph(module):
             left.add(f"{node} in {name}", "graph node", "revert first, then trace")
         if module not in scripted and _scripted_with_our_operator(module):

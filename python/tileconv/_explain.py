@@ -1,6 +1,8 @@
 """The planner's choices, in words."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ from tileconv._arguments import (
 )
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
+
+Arguments = ParamSpec("Arguments")
 
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:
@@ -37,6 +41,23 @@ def _in_words(plan: Any) -> str:
     )
 
 
+def _pointing_to_report(function: Callable[Arguments, str]) -> Callable[Arguments, str]:
+    """It looks first, since Python would refuse `explain(model)` for its missing weight."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> str:
+        first = arguments[0] if arguments else keywords.get("input", keywords.get("model"))
+        if isinstance(first, torch.nn.Module):
+            raise TypeError(
+                f"explain takes the tensors of one convolution, but got a {type(first).__name__}. "
+                "For a model, call tileconv.report(model, *inputs)"
+            )
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+@_pointing_to_report
 def explain(
     input: Tensor,
     weight: Tensor,

@@ -1,0 +1,15 @@
+"""`tileconv.compile`: Dynamo captures a model, and its graphs are rewritten to our fused operators.
+
+No code is generated. The rewritten graph runs as it is, under autograd.
+
+    model, registration    the two doors: `compile`, and `backend="tileconv"`
+    capture, uncaptured    a call runs as one graph, in pieces, or with only its convolutions ours
+    backend, subgraphs     one graph, and those inside it
+    rewrite                the passes in their order: simplify, spellings, fusions, layout
+    nodes, effects         what the passes may ask about a node
+    strides                the changes of layout that a rewritten graph calls
+    report, inventory      what happened, in words
+    internals              every private name of torch that all this needs
+
+Importing these files does not import Dynamo, which takes seconds.
+"""

@@ -1,0 +1,184 @@
+"""Merges neighbouring operators of ours. Each rule lets a node take in the one that feeds it.
+
+The merged work happens at the later node's place, so `_can_delay` must allow the move.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from tileconv._compiler import effects
+from tileconv._compiler.nodes import (
+    ACTIVATE,
+    CONVOLUTION,
+    NORM,
+    NORM_CONVOLUTION,
+    PADDED_CONVOLUTION,
+    PARTS,
+    PLAIN_ARITHMETIC,
+    WHY_LEFT,
+    argument,
+    become,
+    example,
+    is_cpu_float,
+    is_tensor,
+    keywords,
+    name_of,
+    shape_of,
+)
+
+
+class _Fuser:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._owners = effects.owners(graph)
+        self._written = {self._owners[t] for node in graph.nodes for t in effects.written_by(node)}
+
+    def _can_delay(self, producer: fx.Node, node: fx.Node) -> bool:
+        if len(producer.users) > 1:
+            return False
+        buffers = [keywords(producer).get(name) for name in ("running_mean", "running_var")]
+        statistics = {self._owners[buffer] for buffer in buffers if buffer is not None}
+        return not any(
+            effects.disturbs(other)
+            or any(self._owners[input] in statistics for input in other.all_input_nodes)
+            for other in effects.between(producer, node)
+        )
+
+    def silu(self, node: fx.Node) -> bool:
+        """x * sigmoid(x)"""
+        if not _does_only(node, "scale"):
+            return False
+        factors = keywords(node)["input"], keywords(node)["scale"]
+        for x, gate in factors, factors[::-1]:
+            is_sigmoid = (
+                _does_only(gate, "activation") and keywords(gate)["activation"] == "sigmoid"
+            )
+            if is_sigmoid and keywords(gate)["input"] is x and self._can_delay(gate, node):
+                _merge(gate, node, ACTIVATE, keywords(gate) | {"activation": "silu"})
+                node.meta[PARTS] = ["SiLU"]
+                return True
+        return False
+
+    def epilogue(self, node: fx.Node) -> bool:
+        """An add, an activation or both, after a norm, a scale or an add."""
+        if node.target is not ACTIVATE or keywords(node)["scale"] is not None:
+            return False
+        input, residual = keywords(node)["input"], keywords(node)["residual"]
+        same_shape = residual is None or shape_of(residual) == shape_of(input)
+        choices = [(input, residual)]
+        if residual is not None and same_shape:
+            choices = sorted([(input, residual), (residual, input)], reverse=True)
+        for producer, added in choices:
+            if (
+                (producer.target is ACTIVATE or (producer.target is NORM and same_shape))
+                and keywords(producer)["activation"] == "none"
+                and (added is None or keywords(producer)["residual"] is None)
+                and added is not producer
+                and example(producer).dtype == example(node).dtype
+                and self._can_delay(producer, node)
+            ):
+                arguments = {name: keywords(node)[name] for name in ("activation", "slope")}
+                arguments["residual"] = added or keywords(producer)["residual"]
+                _merge(producer, node, producer.target, keywords(producer) | arguments)
+                return True
+        return False
+
+    def zero_padding(self, node: fx.Node) -> bool:
+        if node.target is not CONVOLUTION or keywords(node)["transposed"]:
+            return False
+        pad, own = keywords(node)["input"], list(keywords(node)["padding"])
+        rank = len(keywords(node)["stride"])
+        amounts = _zeros_added_by(pad, rank)
+        if amounts is None or not all(type(amount) is int for amount in own):
+            return False
+        source = argument(pad, 0, "input")
+        # The convolution now saves the source, and no longer a copy of it.
+        if self._owners[source] in self._written or not self._feeds_only_input(pad, node):
+            return False
+        arguments = keywords(node) | {"input": source}
+        if all(type(amount) is int and amount >= 0 for amount in amounts):
+            pairs = own if len(own) > rank else [amount for amount in own for _ in range(2)]
+            sums = [first + second for first, second in zip(pairs, amounts, strict=True)]
+            target = CONVOLUTION
+            arguments["padding"] = sums[::2] if sums[::2] == sums[1::2] else sums
+        elif not any(own):  # Amounts that follow from sizes may turn out negative, and crop.
+            target = PADDED_CONVOLUTION
+            arguments |= {"before": amounts[::2], "after": amounts[1::2]}
+            del arguments["padding"], arguments["transposed"], arguments["output_padding"]
+        else:
+            return False
+        pad.meta[PARTS] = ["zero padding"]
+        _merge(pad, node, target, arguments)
+        return True
+
+    def prologue(self, node: fx.Node) -> bool:
+        """A norm and its activation before a convolution. Their result is then never saved."""
+        if node.target is not CONVOLUTION:
+            return False
+        norm = keywords(node)["input"]
+        if norm.target is not NORM or keywords(norm)["residual"] is not None:
+            return False
+        if not self._feeds_only_input(norm, node):
+            return False
+        arguments = {name: value for name, value in keywords(norm).items() if name != "residual"}
+        for name, value in keywords(node).items():
+            if name != "input":
+                arguments[f"conv_{name}" if name in ("weight", "bias", "groups") else name] = value
+        _merge(norm, node, NORM_CONVOLUTION, arguments)
+        return True
+
+    def _feeds_only_input(self, producer: fx.Node, convolution: fx.Node) -> bool:
+        return keywords(convolution)["weight"] is not producer and self._can_delay(
+            producer, convolution
+        )
+
+
+_RULES = _Fuser.silu, _Fuser.epilogue, _Fuser.zero_padding, _Fuser.prologue
+
+
+def _does_only(node: fx.Node, step: str) -> bool:
+    if node.target is not ACTIVATE:
+        return False
+    steps = "scale", "residual", "activation"
+    return [name for name in steps if keywords(node)[name] not in (None, "none")] == [step]
+
+
+def _zeros_added_by(node: fx.Node, rank: int) -> list[Any] | None:
+    """Before and after each spatial axis, if that is all that the node does."""
+    if name_of(node) != "pad" or not is_cpu_float(node):
+        return None
+    amounts = argument(node, 1, "pad")
+    if argument(node, 2, "mode", "constant") != "constant" or argument(node, 3, "value"):
+        return None
+    if not isinstance(amounts, (tuple, list)) or any(amounts[2 * rank :]):
+        return None
+    if any(map(is_tensor, amounts)):
+        return None
+    last_first = [*amounts, *[0] * 2 * rank]
+    return [last_first[2 * axis + side] for axis in reversed(range(rank)) for side in (0, 1)]
+
+
+def _merge(producer: fx.Node, node: fx.Node, target: Any, arguments: dict[str, Any]) -> None:
+    become(node, target, **arguments)
+    node.meta[PARTS] = producer.meta[PARTS] + node.meta[PARTS]
+    node.graph.erase_node(producer)
+
+
+def _hand_back_lone_arithmetic(node: fx.Node) -> None:
+    """torch's sum or product is exact, and as fast, unless it has a gradient to add up."""
+    for step, function in ("scale", operator.mul), ("residual", operator.add):
+        if _does_only(node, step):
+            input, other = keywords(node)["input"], keywords(node)[step]
+            if shape_of(other) == shape_of(input) or not example(other).requires_grad:
+                become(node, function, input, other)
+                node.meta[WHY_LEFT] = PLAIN_ARITHMETIC
+
+
+def fuse(graph: fx.Graph) -> None:
+    fuser = _Fuser(graph)
+    for node in graph.nodes:
+        while any(rule(fuser, node) for rule in _RULES):
+            pass
+    for node in graph.nodes:
+        _hand_back_lone_arithmetic(node)

@@ -1,0 +1,56 @@
+"""The passes in their order. Each leaves a graph that computes what the captured one does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from tileconv._algorithm import resolved
+from tileconv._compiler import effects, fusions, layout, simplify, spellings, subgraphs
+from tileconv._compiler.nodes import CONVOLUTIONS, WHY_LEFT, insert_call
+from tileconv._compiler.uncaptured import our_convolutions
+
+
+def _copy(graph: fx.Graph) -> fx.Graph:
+    """Dynamo may run the captured graph again, on fake tensors."""
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def _choose_algorithm(graph: fx.Graph, algorithm: str) -> None:
+    """A converted layer keeps a choice of its own. "auto" is resolved anew in each call."""
+    nodes = [n for n in graph.nodes if n.target in CONVOLUTIONS and n.kwargs["algorithm"] == "auto"]
+    if nodes:
+        choice = insert_call(nodes[0], resolved, "auto") if algorithm == "auto" else algorithm
+        for node in nodes:
+            node.update_kwarg("algorithm", choice)
+
+
+def rewrite_graph(graph: fx.Graph, algorithm: str) -> None:
+    simplify.drop_identities(graph)
+    simplify.make_out_of_place(graph)
+    spellings.use_our_operators(graph)
+    fusions.fuse(graph)
+    layout.choose_layouts(graph)
+    _choose_algorithm(graph, algorithm)
+
+
+def rewritten(
+    captured: fx.GraphModule,
+    algorithm: str,
+    show: Callable[[fx.Graph], None] = lambda graph: None,
+) -> Callable[..., Any]:
+    """`show` is given the rewritten graph, and the body of each checkpoint in it."""
+    module = fx.GraphModule(captured, _copy(captured.graph))
+    subgraphs.repair_custom_backwards(module)
+    subgraphs.use_real_checkpoints(module, lambda body: rewritten(body, algorithm, show))
+    trusted = effects.metadata_can_be_trusted(module.graph)
+    if trusted:
+        rewrite_graph(module.graph, algorithm)
+    else:
+        for node in module.graph.nodes:
+            node.meta[WHY_LEFT] = "its graph uses torch.func, or reshapes a tensor in place"
+    show(module.graph)
+    module.recompile()
+    return module.forward if trusted else our_convolutions(algorithm)(module.forward)

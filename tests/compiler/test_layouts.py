@@ -1,0 +1,102 @@
+"""Inside a graph activations are channels-last, and nothing outside it can tell."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiled_models import Net, assert_equal, block, check, conv, maps, twins
+from torch import nn
+
+from tileconv._compiler import strides
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The orders of the copies that forward passes make."""
+    orders, apply = [], strides._Copy.apply
+    monkeypatch.setattr(
+        strides._Copy, "apply", lambda x, order: orders.append(order) or apply(x, order)
+    )
+    return orders
+
+
+def test_a_chain_changes_its_layout_once_on_each_side(copies):
+    model = Net(
+        lambda m, x: m.b(torch.cat([m.a(x), x], 1)[:, 2:6].tanh()) + x, a=block(), b=block()
+    )
+    twins(model)[1](maps())
+    assert copies == [(0, 2, 3, 1), (0, 1, 2, 3)]
+
+
+def test_a_single_convolution_and_a_channels_last_model_copy_nothing(copies):
+    twins(conv())[1](maps())
+    last = torch.channels_last
+    twins(block().to(memory_format=last))[1](maps().contiguous(memory_format=last))
+    assert copies == []
+
+
+def test_what_notices_strides_gets_eagers():
+    def function(m, x):
+        y, z, w = m.a(x), m.a(x), m.a(x)
+        return (
+            m.a(F.dropout(y, 0.5)),
+            m.a(z + torch.rand_like(z)),
+            w.view(2, -1),
+            m.a(x).as_strided((3, 3), (7, 2)),
+            m.a(x).permute(0, 2, 3, 1)[:, 1:],
+            m.a(x).permute(0, 2, 3, 1).contiguous().mul_(2),
+            x * w.stride(1) * w.is_contiguous(),
+        )
+
+    check(Net(function, a=block()))
+
+
+def test_outputs_that_are_views_of_each_other_stay_so():
+    def function(m, x):
+        y = m.a(x)
+        return y, y.flatten(1), y.contiguous()
+
+    whole, flat, same = twins(Net(function, a=block()))[1](maps())
+    whole.zero_()
+    assert not flat.any() and not same.any()
+
+
+def test_a_returned_feature_map_lies_on_the_way_to_the_loss():
+    def function(m, x):
+        features = m.a(x)
+        return features, m.b(features).sum()
+
+    input = maps()
+    results = [model(input) for model in twins(Net(function, a=block(), b=block()))]
+    assert_equal(*(torch.autograd.grad(loss, features) for features, loss in results))
+
+
+def test_the_gradient_of_an_input_has_its_layout():
+    input = maps().requires_grad_()
+    model = twins(Net(lambda m, x: m.a(m.a(x) + x), a=block()))[1]
+    assert torch.autograd.grad(model(input).square().sum(), input)[0].is_contiguous()
+
+
+def test_a_new_layout_of_the_weights_is_noticed():
+    stock, compiled = twins(block())
+    compiled(maps())
+    for model in stock, compiled:
+        model.to(memory_format=torch.channels_last)
+    assert compiled(maps()).stride() == stock(maps()).stride()
+
+
+def test_intermediates_are_freed_as_they_are_passed():
+    alive, counts = [], []
+
+    @torch.library.custom_op("tileconv_test::watched", mutates_args=())
+    def watched(input: torch.Tensor) -> torch.Tensor:
+        counts.append(sum(reference() is not None for reference in alive))
+        alive.append(weakref.ref(output := input.clone()))
+        return output
+
+    watched.register_fake(torch.empty_like)
+    model = Net(lambda m, x: watched(m.a(watched(m.a(watched(m.a(x)))))), a=nn.Sequential(block()))
+    with torch.no_grad():
+        twins(model)[1](maps())
+    assert counts == [0, 0, 0]
