@@ -23,9 +23,9 @@ def saved_bytes(call):
     return sum(sizes)
 
 
-def assert_derivatives_hold(function, *tensors):
+def assert_derivatives_hold(function, *tensors, batched=True):
     leaves = [tensor.double().requires_grad_() for tensor in tensors]
-    options = {"fast_mode": True, "check_batched_grad": True}
+    options = {"fast_mode": True, "check_batched_grad": batched}
     assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(lambda *x: function(*x).sin(), leaves, **options)
     # gradgradcheck holds the gradient under create_graph to nothing but itself.

@@ -173,6 +173,32 @@ def test_our_kernels_do_the_work(dtype):
         assert notes <= notes_of(partial(results_of, function, [x, weight, bias], x))
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("value", [0.5, torch.inf])
+@pytest.mark.parametrize(
+    ("sides", "stride"), [((32, 1, 3, 3), 1), ((32, 1, 5, 5), 2), ((16, 32, 1, 1), 1)]
+)
+def test_thin_layers_apply_the_norm_on_the_way(sides, stride, value, training):
+    x, weight, bias = operands(8, 32, 56, 56)
+    tensors = [channels_last(x), weight, bias, torch.randn(sides), torch.randn(sides[0])]
+    upstream = channels_last(torch.randn(8, sides[0], 56 // stride, 56 // stride))
+    upstream[1, 2, 3, 4] = value
+    norm, buffers = Norm(activation="silu", training=training), running(32)
+    wide = dict(zip(buffers, widened(buffers.values()), strict=True))
+    settings = {"stride": stride, "groups": 32 // sides[1]}
+    ours = partial(norm_convolution, norm, **settings, **buffers)
+    stock = partial(stock_norm_convolution, norm, **settings, **wide)
+    if value == torch.inf:  # A sum of infinities is NaN or not, as its terms come.
+        actual = results_of(ours, tensors, upstream)
+        expected = results_of(stock, widened(tensors), upstream.double())
+        assert all(
+            torch.equal(a.isfinite(), b.isfinite()) for a, b in zip(actual, expected, strict=True)
+        )
+        return
+    notes = notes_of(lambda: assert_equals_stock(ours, stock, tensors, upstream))
+    assert {"prologue", "prologue and gate"} <= notes and "norm apply" not in notes
+
+
 @both_layouts
 def test_group_norm_of_a_small_spread_around_a_large_mean(layout):
     x, norm = layout(100 + 0.01 * torch.randn(2, 32, 40, 40)), Norm("group", groups=4)
@@ -289,7 +315,9 @@ def test_derivatives_of_any_order(kind, training, activation):
     assert_derivatives_hold(function, channels_last(x), weight, bias, torch.randn_like(x))
     assert_derivatives_hold(lambda x, weight: function(x * weight[0], weight, weight, x), x, weight)
     filters = torch.randn(3, 4, 3, 3), torch.randn(3)
-    assert_derivatives_hold(partial(norm_convolution, norm, **buffers), x, weight, bias, *filters)
+    function = partial(norm_convolution, norm, **buffers)
+    # Batched gradients fail in the second derivative of torch's own group norm.
+    assert_derivatives_hold(function, x, weight, bias, *filters, batched=kind != "group")
 
 
 def test_derivatives_of_layer_norm():

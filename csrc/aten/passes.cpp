@@ -168,9 +168,10 @@ class Runner {
 
   // Not for a transposed convolution.
   void run_all_gradients(const at::Tensor& grad_output, const at::Tensor& input,
-                         const at::Tensor& weight, const Gradients& grads) const try {
+                         const at::Tensor& weight, const Geometry& geometry,
+                         const Gradients& grads) const try {
     backend_->run(
-        with_gradients(grad_output, input, weight, grads), Pass::both_gradients,
+        problem_of(input, weight, grad_output, geometry, grads), Pass::both_gradients,
         {{.x = values(input), .w = values(weight), .y = values(grad_output)},
          {.x = result(grads[kInput]), .w = result(grads[kWeight]), .bias = result(grads[kBias])}},
         call_);
@@ -190,16 +191,6 @@ class Runner {
   }
 
  private:
-  Problem with_gradients(const at::Tensor& grad_output, const at::Tensor& input,
-                         const at::Tensor& weight, const Gradients& grads) const {
-    Problem problem = Roles(input, weight, grad_output, false).laid_out(problem_);
-    const Problem results =
-        Roles(grads[kInput], grads[kWeight], grad_output, false).laid_out(problem_);
-    problem.x_gradient = results.x;
-    problem.w_gradient = results.w;
-    return problem;
-  }
-
   void* result(const at::Tensor& tensor) const {
     if (!tensor.defined()) return nullptr;
     backend_->prepare_result(tensor.mutable_data_ptr(), tensor.nbytes());
@@ -256,7 +247,7 @@ Gradients run_real_backward(const at::Tensor& grad_output, const at::Tensor& inp
 
   Gradients grads = empty_gradients(input, weight, geometry, mask);
   if (mask[kInput] && mask[kWeight] && !geometry.transposed) {
-    runner.run_all_gradients(grad_output, input, weight, grads);
+    runner.run_all_gradients(grad_output, input, weight, geometry, grads);
     return grads;
   }
   // The weight gradient sums y on the way, but a transposed convolution's y is its input.
@@ -290,6 +281,17 @@ std::variant<Plan, std::string> plan_pass(Pass pass, const at::Tensor& input,
   return runner.plan(pass, pass == Pass::input_gradient ? grads[kInput] : input,
                      pass == Pass::weight_gradient ? grads[kWeight] : weight,
                      empty_output(meta_input, geometry));
+}
+
+Problem problem_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& output,
+                   const Geometry& geometry, const Gradients& grads) {
+  const Problem sizes = describe(*kernel_dtype(input.scalar_type()), input, weight, geometry);
+  Problem problem = Roles(input, weight, output, geometry.transposed).laid_out(sizes);
+  if (!grads[kInput].defined()) return problem;
+  const Problem results = Roles(grads[kInput], grads[kWeight], output, false).laid_out(sizes);
+  problem.x_gradient = results.x;
+  problem.w_gradient = results.w;
+  return problem;
 }
 
 bool has_kernels(at::ScalarType type) { return kernel_dtype(type).has_value(); }

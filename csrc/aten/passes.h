@@ -31,6 +31,10 @@ Gradients run_real_backward(const at::Tensor& grad_output, const at::Tensor& inp
                             const at::Tensor& weight, const Geometry& geometry, GradientMask mask,
                             const Overrides& overrides = {});
 
+// For a caller that runs a pass itself. With `grads`, the problem is that of both gradients.
+Problem problem_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& output,
+                   const Geometry& geometry, const Gradients& grads = {});
+
 bool has_kernels(at::ScalarType type);
 
 // What "auto" means on CPU, in the whole process.

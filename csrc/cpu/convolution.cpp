@@ -5,6 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "cpu/after_norm.h"
 #include "cpu/plan/pass_plan.h"
 #include "cpu/runtime/trace.h"
 
@@ -72,6 +73,11 @@ void run(const Problem& problem, Pass pass, const Operands& operands, const Opti
   const double start = trace != nullptr ? omp_get_wtime() : 0;
   kept_plan({problem, pass, options})->run(operands, threads);
   if (trace != nullptr) trace->seen.serial_seconds += omp_get_wtime() - start;
+}
+
+bool run_after(Prologue& prologue, const Problem& problem, Pass pass, const Operands& operands,
+               const Options& options, int threads) {
+  return kept_plan({problem, pass, options})->run_after(prologue, operands, threads);
 }
 
 }  // namespace tileconv::cpu

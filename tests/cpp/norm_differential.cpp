@@ -11,6 +11,7 @@
 #include "cpu/norm/layer_norm.h"
 #include "cpu/norm/norm.h"
 #include "guarded_tensor.h"
+#include "prologue_case.h"
 #include "random_problem.h"
 
 namespace tileconv::test {
@@ -221,18 +222,23 @@ class NormCase {
 };
 
 int run_cases(Index cases, Index first_seed) {
+  constexpr Index kCasesOfPrologue = 5;  // One in so many, since convolutions take longer.
+  Index prologues = 0;
   for (Index seed = first_seed; seed < first_seed + cases; ++seed) {
     NormCase one(seed);
     for (const std::string& isa : cpu::available_isas()) {
-      const std::string fault = one.check(isa);
+      std::string fault = one.check(isa);
+      if (fault.empty() && seed % kCasesOfPrologue == 0)
+        fault = PrologueCase(seed).check(isa, prologues);
       if (fault.empty()) continue;
       std::printf("seed %lld on %s: %s\n", static_cast<long long>(seed), isa.c_str(),
                   fault.c_str());
       return 1;
     }
   }
-  std::printf("%lld cases of norms are right\n", static_cast<long long>(cases));
-  return 0;
+  std::printf("%lld cases of norms are right, and %lld passes with a prologue\n",
+              static_cast<long long>(cases), static_cast<long long>(prologues));
+  return prologues >= cases / (2 * kCasesOfPrologue) ? 0 : 1;
 }
 
 }  // namespace

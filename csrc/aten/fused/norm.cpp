@@ -3,6 +3,10 @@
 
 #include "aten/fused/tensors.h"
 #include "aten/operators.h"
+#include "aten/passes.h"
+#include "aten/results.h"
+#include "cpu/after_norm.h"
+#include "cpu/runtime/pages.h"
 
 namespace tileconv::aten::fused {
 namespace {
@@ -73,7 +77,8 @@ struct KeptSettings {
   std::string algorithm;
 };
 
-// The activated tensor is computed again for the weight's gradient.
+// Depthwise and pointwise layers activate each tile as they read it. For the others, the activated
+// tensor lives while they run, and is computed again for the weight's gradient.
 class NormConvolution final : public Operation {
  public:
   enum : std::uint8_t { kConvWeight = kNormOperands, kConvBias, kOperandCount };
@@ -83,32 +88,49 @@ class NormConvolution final : public Operation {
 
   at::Tensor forward(const TensorList& operands, Wanted /*wanted*/, Saved& saved) override {
     const at::Tensor x = call_.dense_like_result(operands[kNormInput]);
-    const at::Tensor activated = call_.empty_like_result(x);
+    const at::Tensor &weight = operands[kConvWeight], bias = dense(operands[kConvBias]);
     call_.take_statistics(x, saved);
-    call_.kernels(saved).forward(x.const_data_ptr(), nullptr, activated.mutable_data_ptr());
     saved.operands[kConvBias].reset();
-    return convolution(activated, operands[kConvWeight], operands[kConvBias], settings_.view());
+    const cpu::Norm norm = call_.kernels(saved);
+    if (tries_prologue()) {
+      const Geometry geometry = check_arguments(x, weight, bias, settings_.view());
+      at::Tensor output = empty_output(x, geometry);
+      cpu::Prologue prologue = norm.prologue();
+      if (cpu::run_after(prologue, problem_of(x, weight, output, geometry), Pass::forward,
+                         {{.x = x.const_data_ptr(),
+                           .w = weight.const_data_ptr(),
+                           .bias = address_of(bias).data},
+                          {.y = prepared(output)}},
+                         options(geometry), thread_count())) {
+        return output;
+      }
+    }
+    return convolution(activated(norm, x), weight, bias, settings_.view());
   }
 
   TensorList backward(const at::Tensor& grad, const Saved& saved, Wanted wanted) const override {
     const at::Tensor x = call_.dense_like_result(saved.operands[kNormInput]);
+    const at::Tensor& weight = saved.operands[kConvWeight];
     cpu::Norm norm = call_.kernels(saved);
-    at::Tensor activated = x;  // Only the weight's gradient reads its values.
-    if (wanted[kConvWeight]) {
-      activated = call_.empty_like_result(x);
-      norm.forward(x.const_data_ptr(), nullptr, activated.mutable_data_ptr());
+    const GradientMask mask{wanted[kNormInput] || wanted[kNormWeight] || wanted[kNormBias],
+                            wanted[kConvWeight], wanted[kConvBias]};
+    cpu::Prologue prologue = norm.prologue();
+    std::optional<Gradients> of_layer = gated_gradients(prologue, grad, x, weight, mask);
+    const bool gated = of_layer.has_value();
+    if (!gated) {  // Only the weight's gradient reads the values of the layer's input.
+      of_layer = convolution_backward(grad, mask[kWeight] ? activated(norm, x) : x, weight,
+                                      settings_.view(), mask);
     }
-    const bool reaches_norm = wanted[kNormInput] || wanted[kNormWeight] || wanted[kNormBias];
-    auto [by_activated, by_weight, by_bias] =
-        convolution_backward(grad, activated, saved.operands[kConvWeight], settings_.view(),
-                             {reaches_norm, wanted[kConvWeight], wanted[kConvBias]});
-    activated.reset();
-    TensorList grads{{}, {}, {}, std::move(by_weight), std::move(by_bias)};
-    if (!reaches_norm) return grads;
-    by_activated = call_.dense_like_result(by_activated);
-    if (wanted[kNormInput]) grads[kNormInput] = by_activated;
-    norm.backward(x.const_data_ptr(), nullptr, by_activated.const_data_ptr(),
-                  NormCall::gradients(saved, wanted, grads));
+    TensorList grads{{}, {}, {}, (*of_layer)[kWeight], (*of_layer)[kBias]};
+    if (!mask[kInput]) return grads;
+    const at::Tensor upstream = call_.dense_like_result((*of_layer)[kInput]);
+    if (wanted[kNormInput]) grads[kNormInput] = upstream;  // It is overwritten.
+    const cpu::NormGradients places = NormCall::gradients(saved, wanted, grads);
+    if (gated) {
+      norm.backward_after(prologue, x.const_data_ptr(), upstream.const_data_ptr(), places);
+    } else {
+      norm.backward(x.const_data_ptr(), nullptr, upstream.const_data_ptr(), places);
+    }
     return grads;
   }
 
@@ -119,6 +141,43 @@ class NormConvolution final : public Operation {
   }
 
  private:
+  bool tries_prologue() const { return call_.may_be_prologue() && !settings_.transposed; }
+
+  static cpu::Options options(const Geometry& geometry) {
+    return {.algorithm =
+                geometry.algorithm == Algorithm::automatic ? cpu_algorithm() : geometry.algorithm};
+  }
+
+  static void* prepared(const at::Tensor& result) {
+    if (!result.defined()) return nullptr;
+    cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
+    return result.mutable_data_ptr();
+  }
+
+  at::Tensor activated(const cpu::Norm& norm, const at::Tensor& x) const {
+    at::Tensor result = call_.empty_like_result(x);
+    norm.forward(x.const_data_ptr(), nullptr, result.mutable_data_ptr());
+    return result;
+  }
+
+  std::optional<Gradients> gated_gradients(cpu::Prologue& prologue, const at::Tensor& grad,
+                                           const at::Tensor& x, const at::Tensor& weight,
+                                           GradientMask mask) const {
+    if (!tries_prologue() || !mask[kInput] || !mask[kWeight]) return {};
+    const Geometry geometry = check_backward_arguments(grad, x, weight, settings_.view());
+    Gradients grads = empty_gradients(x, weight, geometry, mask);
+    const Operands operands{
+        {.x = x.const_data_ptr(), .w = weight.const_data_ptr(), .y = grad.const_data_ptr()},
+        {.x = prepared(grads[kInput]),
+         .w = prepared(grads[kWeight]),
+         .bias = prepared(grads[kBias])}};
+    if (!cpu::run_after(prologue, problem_of(x, weight, grad, geometry, grads),
+                        Pass::both_gradients, operands, options(geometry), thread_count())) {
+      return {};
+    }
+    return grads;
+  }
+
   NormCall call_;
   const KeptSettings settings_;
 };

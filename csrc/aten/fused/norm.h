@@ -38,6 +38,11 @@ class NormCall {
   // Allocates the gradients of the weight and the bias, and says where all three lie.
   static cpu::NormGradients gradients(const Saved& saved, Wanted wanted, TensorList& grads);
   at::Tensor replay_without_activation(const Saved& saved) const;
+  // Whether a convolution might apply it on the way. Its plan has the last word.
+  bool may_be_prologue() const {
+    const cpu::ChannelShape& shape = problem_.shape;
+    return shape.channels_last && !shape.per_sample && element_bytes(shape.dtype) > 2;
+  }
   Activation activation() const { return problem_.activation; }
 
  private:

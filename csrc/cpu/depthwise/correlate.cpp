@@ -5,6 +5,7 @@
 #include "cpu/depthwise/depthwise.h"
 #include "cpu/depthwise/ribbons.h"
 #include "cpu/depthwise/tiles.h"
+#include "cpu/driver/prologue_driver.h"
 #include "cpu/driver/tasks.h"
 
 namespace tileconv::cpu {
@@ -12,37 +13,42 @@ namespace {
 
 enum Buffer : std::uint8_t { kInput, kOutput, kWeights, kBias };
 
-class StencilCorrelate final : public Driver {
+class StencilCorrelate final : public PrologueDriver {
  public:
-  using Driver::Driver;
+  using PrologueDriver::PrologueDriver;
 
   Plan describe() const override {
     return {.tiles = tasks_.grid.describe() + " positions, " +
                      std::to_string(tiling_.groups.largest()) + " groups",
             .tasks = tasks_.shared_out(wanted_tasks(job_.cycles)).count(),
-            .thread_bytes = scratch_bytes(buffers_, job_.kernels.dtype)};
+            .thread_bytes = scratch_bytes(buffers(false), job_.kernels.dtype)};
   }
 
-  bool run(const Operands& operands, Address /*packed*/, Team team) const override;
+  bool takes_prologue() const override { return input_.takes_prologue(); }
+  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                 Team team) const override;
 
  private:
   class Worker;
+
+  BufferSizes buffers(bool with_prologue) const {
+    return {with_prologue ? tiling_.prologue_elements(input_, tasks_.grid)
+                          : tiling_.buffer_elements(input_, tasks_.grid),
+            tiling_.buffer_elements(output_, tasks_.grid), weights_.elements, bias_.elements};
+  }
 
   const StencilTiling tiling_{job_};
   const Footprint &input_ = tiling_.footprints[0], &output_ = tiling_.footprints[1];
   const Tasks tasks_{tiling_.choose_grid(1), tiling_.groups, Split(1, 1)};
   const TileLayout weights_ = tiling_.weights_layout(job_.correlation.weights);
   const TileLayout bias_ = tiling_.weights_layout(job_.correlation.bias);
-  const BufferSizes buffers_{tiling_.buffer_elements(input_, tasks_.grid),
-                             tiling_.buffer_elements(output_, tasks_.grid), weights_.elements,
-                             bias_.elements};
 };
 
 class StencilCorrelate::Worker {
  public:
   Worker(const StencilCorrelate& plan, const Tasks& tasks, const Views& views,
-         std::atomic<bool>& finite)
-      : plan_(plan), tasks_(tasks), views_(views), finite_(finite) {
+         const Prologue* prologue, std::atomic<bool>& finite)
+      : plan_(plan), tasks_(tasks), views_(views), prologue_(prologue), finite_(finite) {
     for (const Tile& tile : {weights_, bias_}) zero_elements(tile.data, tile.layout.elements);
   }
 
@@ -51,11 +57,16 @@ class StencilCorrelate::Worker {
                   next = portion_of(std::min(number + 1, tasks_.count() - 1));
     if (portion.groups != loaded_groups_) load_weights(portion.groups);
     queue_.clear();
-    output_.prefetch_result(views_.output, portion, next, queue_);
+    if (!output_.streams(views_.output))
+      output_.prefetch_result(views_.output, portion, next, queue_);
     input_.prefetch_input(views_.input, portion, next, queue_);
-    Prefetch* const prefetch = queue_.spread_over(plan_.tiling_.fmas_of(portion));
+    Prefetch* const prefetch =
+        queue_.spread_over(plan_.tiling_.fmas_of(portion, prologue_ != nullptr));
 
-    const Tile input = input_.load(views_.input, portion, scratch_[kInput], prefetch);
+    const Tile input =
+        prologue_ != nullptr
+            ? input_.load(*prologue_, views_.input, portion, scratch_[kInput], prefetch)
+            : input_.load(views_.input, portion, scratch_[kInput], prefetch);
     const Tile output = output_.tile(views_.output, portion, scratch_[kOutput]);
     ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
                  {input, weights_, output, bias_, portion.groups.size},
@@ -78,22 +89,25 @@ class StencilCorrelate::Worker {
   const StencilCorrelate& plan_;
   const Tasks& tasks_;
   const Views& views_;
+  const Prologue* const prologue_;
   std::atomic<bool>& finite_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
   const Footprint &input_ = plan_.input_, &output_ = plan_.output_;
-  const Scratch scratch_{Scratch::Kind::thread, plan_.buffers_, kernels_.dtype};
+  const Scratch scratch_{Scratch::Kind::thread, plan_.buffers(prologue_ != nullptr),
+                         kernels_.dtype};
   const Tile weights_{plan_.weights_, scratch_[kWeights]}, bias_{plan_.bias_, scratch_[kBias]};
   Range loaded_groups_;
   Ribbons ribbons_{job_};
   PrefetchQueue queue_;
 };
 
-bool StencilCorrelate::run(const Operands& operands, Address /*packed*/, Team team) const {
+bool StencilCorrelate::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                                 Team team) const {
   const Views views = job_.views(operands);
   const Tasks tasks = tasks_.shared_out(team.working);
   std::atomic<bool> finite{true};
-  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, finite);
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, prologue, finite);
   return finite;
 }
 

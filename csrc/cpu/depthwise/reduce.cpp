@@ -6,6 +6,7 @@
 #include "cpu/depthwise/ribbons.h"
 #include "cpu/depthwise/tiles.h"
 #include "cpu/driver/ordered_sums.h"
+#include "cpu/driver/prologue_driver.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -17,12 +18,16 @@ enum Buffer : std::uint8_t { kX, kY, kSums, kWeights, kZeros };
 // length of one.
 constexpr Index kVectorsInSum = 1024;
 
-class StencilReduce final : public Driver {
+class StencilReduce final : public PrologueDriver {
  public:
-  using Driver::Driver;
+  using PrologueDriver::PrologueDriver;
 
   Plan describe() const override { return sums_.describe(grid_.describe() + " positions"); }
-  bool run(const Operands& operands, Address /*packed*/, Team team) const override;
+  bool takes_prologue() const override {
+    return sweeps_ && x_.takes_prologue() && x_gradient_.takes_prologue();
+  }
+  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                 Team team) const override;
 
  private:
   class Reducer;
@@ -35,6 +40,7 @@ class StencilReduce final : public Driver {
     if (sweeps_) {
       whole.buffers[kX] = std::max(whole.buffers[kX], tiling_.buffer_elements(x_gradient_, grid_));
     }
+    if (takes_prologue()) whole.buffers[kX] = tiling_.prologue_elements(x_, grid_);
     return whole;
   }
 
@@ -60,8 +66,9 @@ class StencilReduce final : public Driver {
 
 class StencilReduce::Reducer final : public BoxReducer {
  public:
-  Reducer(const StencilReduce& plan, const Operands& operands, const Scratch& scratch)
-      : plan_(plan), operands_(operands), scratch_(scratch) {
+  Reducer(const StencilReduce& plan, Prologue* prologue, const Operands& operands,
+          const Scratch& scratch)
+      : plan_(plan), prologue_(prologue), operands_(operands), scratch_(scratch) {
     for (const Tile& tile : {weights_, zeros_}) zero_elements(tile.data, tile.layout.elements);
   }
 
@@ -69,7 +76,9 @@ class StencilReduce::Reducer final : public BoxReducer {
     const Portion portion{share.groups, plan_.grid_[box_index]};
     Prefetch* const prefetch = prefetch_next(portion, portion_after(box_index, share));
     const Tile y = plan_.y_.load(y_, portion, scratch_[kY], prefetch);
-    const Tile x = plan_.x_.load(x_, portion, scratch_[kX], prefetch);
+    const Tile x = prologue_ != nullptr
+                       ? plan_.x_.load(*prologue_, x_, portion, scratch_[kX], prefetch)
+                       : plan_.x_.load(x_, portion, scratch_[kX], prefetch);
     const Index in_sum = (box_index - share.boxes.begin) % plan_.boxes_in_sum_;
     if (in_sum == 0) zero_elements(sums_.data, sum_elements_);
     ribbons_.run(kernels_.stencils->reduce, plan_.forward_, portion.box,
@@ -87,8 +96,12 @@ class StencilReduce::Reducer final : public BoxReducer {
     const Tile result = footprint.tile(x_gradient_, portion, scratch_[kX]);
     ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
                  {y, weights_, result, zeros_, share.groups.size},
-                 {prefetch, footprint.in_place && footprint.streams(x_gradient_)});
-    footprint.store(x_gradient_, portion, result, prefetch);
+                 {prefetch, footprint.in_place && streams_});
+    if (prologue_ != nullptr) {
+      prologue_->gate(x_, x_gradient_, footprint.region(portion), share.boxes.begin, prefetch);
+    } else {
+      footprint.store(x_gradient_, portion, result, prefetch);
+    }
     return true;
   }
 
@@ -121,19 +134,24 @@ class StencilReduce::Reducer final : public BoxReducer {
 
   Prefetch* prefetch_next(const Portion& portion, const Portion& next) {
     queue_.clear();
-    if (plan_.sweeps_) plan_.x_gradient_.prefetch_result(x_gradient_, portion, next, queue_);
+    if (plan_.sweeps_ && !streams_)
+      plan_.x_gradient_.prefetch_result(x_gradient_, portion, next, queue_);
     plan_.y_.prefetch_input(y_, portion, next, queue_);
     plan_.x_.prefetch_input(x_, portion, next, queue_);
-    return queue_.spread_over(plan_.tiling_.fmas_of(portion));
+    return queue_.spread_over(plan_.tiling_.fmas_of(portion, prologue_ != nullptr));
   }
 
   const StencilReduce& plan_;
+  Prologue* const prologue_;
   const Operands& operands_;
   const Scratch& scratch_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
   const View x_{plan_.x_.tensor, operands_.read.x}, y_{plan_.y_.tensor, operands_.read.y};
   const View x_gradient_{plan_.x_gradient_.tensor, operands_.written.x};
+  // A gradient that is gated next has to stay in the cache.
+  const bool streams_ =
+      plan_.sweeps_ && prologue_ == nullptr && plan_.x_gradient_.streams(x_gradient_);
   const Tile sums_{plan_.box_sums_, scratch_[kSums]};
   const Tile bias_{plan_.box_bias_, sums_.data + sums_.layout.elements};
   const Index sum_elements_ = sums_.layout.elements + bias_.layout.elements;
@@ -142,11 +160,12 @@ class StencilReduce::Reducer final : public BoxReducer {
   PrefetchQueue queue_;
 };
 
-bool StencilReduce::run(const Operands& operands, Address /*packed*/, Team team) const {
+bool StencilReduce::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                              Team team) const {
   return sums_.run(
       {weight_layout(problem_, sweeps_ ? problem_.w_gradient : problem_.w), operands.written.w},
       {forward_.bias, operands.written.bias}, team, [&](const Scratch& scratch, const Reduction&) {
-        return std::make_unique<Reducer>(*this, operands, scratch);
+        return std::make_unique<Reducer>(*this, prologue, operands, scratch);
       });
 }
 

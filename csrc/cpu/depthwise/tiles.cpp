@@ -118,6 +118,17 @@ Tile Footprint::load(const View& view, const Portion& portion, Address buffer,
   return result;
 }
 
+Tile Footprint::load(const Prologue& prologue, const View& view, const Portion& portion,
+                     Address buffer, Prefetch* prefetch) const {
+  const Region needed = region(portion);
+  const auto [n, d, h, w] = needed.runs;
+  TileLayout layout(job.blocking(), tensor);
+  const Index row = round_up(portion.groups.size, job.kernels.lanes);
+  layout.stride = {d.count * h.count * w.count * row, h.count * w.count * row, w.count * row, row};
+  prologue.apply(view, needed, buffer, layout.stride, prefetch);
+  return Tile{layout, buffer}.from(0, 0, {-n.at, -d.at, -h.at, -w.at});
+}
+
 void Footprint::store(const View& view, const Portion& portion, const Tile& tile,
                       Prefetch* prefetch) const {
   const Traffic traffic{prefetch, streams(view)};
@@ -149,7 +160,7 @@ void Footprint::prefetch_input(const View& view, const Portion& portion, const P
 // A tile is stored last, so there is time to fetch its own lines.
 void Footprint::prefetch_result(const View& view, const Portion& portion, const Portion& next,
                                 PrefetchQueue& queue) const {
-  if (!streams(view)) queue.add(view, region(in_place ? next : portion));
+  queue.add(view, region(in_place ? next : portion));
 }
 
 bool load_finite_weights(const Kernels& kernels, const View& weights, Range groups,
@@ -188,7 +199,7 @@ Grid StencilTiling::choose_grid(Index wanted_boxes) const {
                .least_cell = job.kernels.stencils->longest_ribbon});
 }
 
-Index StencilTiling::fmas_of(const Portion& portion) const {
+Index StencilTiling::fmas_of(const Portion& portion, bool with_prologue) const {
   const auto vectors = [&](const Coordinates& size) {
     return vectors_in(job, size, portion.groups.size);
   };
@@ -199,13 +210,20 @@ Index StencilTiling::fmas_of(const Portion& portion) const {
     if (!footprint.in_place)
       fmas += vectors(footprint.size_at_most(portion.box.size)) * kFmasOfCopy;
   }
-  return fmas;
+  if (!with_prologue) return fmas;
+  const Footprint& x = footprints[sweeps ? 2 : 0];
+  return fmas + vectors(x.size_at_most(portion.box.size)) * (sweeps ? 2 : 1) * kFmasOfNorm;
 }
 
 Index StencilTiling::buffer_elements(const Footprint& footprint, const Grid& grid) const {
   const Coordinates size = footprint.size_at_most(grid.largest());
   const TileLayout layout(job.blocking(), groups.largest(), 1, size, job.kernels.dtype);
   return footprint.in_place ? 0 : layout.elements;
+}
+
+Index StencilTiling::prologue_elements(const Footprint& footprint, const Grid& grid) const {
+  return volume(footprint.size_at_most(grid.largest())) *
+         round_up(groups.largest(), job.kernels.lanes);
 }
 
 TileLayout StencilTiling::weights_layout(const TensorLayout& weights) const {

@@ -6,6 +6,7 @@
 #include "cpu/driver/grid.h"
 #include "cpu/driver/job.h"
 #include "cpu/tile/prefetch.h"
+#include "cpu/tile/prologue.h"
 
 namespace tileconv::cpu {
 
@@ -26,6 +27,12 @@ struct Footprint {
   Tile tile(const View& view, const Portion& portion, Address buffer) const;
   // Likewise, and fills the buffer.
   Tile load(const View& view, const Portion& portion, Address buffer, Prefetch* prefetch) const;
+  // Likewise, if it takes_prologue(). The buffer then has its groups side by side, as x has.
+  Tile load(const Prologue& prologue, const View& view, const Portion& portion, Address buffer,
+            Prefetch* prefetch) const;
+  bool takes_prologue() const {
+    return in_place && !job.by_position() && Prologue::suits(job.kernels, tensor);
+  }
   // Ends the writing of such a tile.
   void store(const View& view, const Portion& portion, const Tile& tile, Prefetch* prefetch) const;
   bool streams(const View& result) const;
@@ -51,9 +58,10 @@ struct StencilTiling {
   double elements_of(const Coordinates& box) const;  // Of one group, in all tensors.
   Grid choose_grid(Index wanted_boxes) const;
   // What a portion takes in all, for spreading a prefetch over it.
-  Index fmas_of(const Portion& portion) const;
+  Index fmas_of(const Portion& portion, bool with_prologue) const;
 
   Index buffer_elements(const Footprint& footprint, const Grid& grid) const;
+  Index prologue_elements(const Footprint& footprint, const Grid& grid) const;
   // Of weights or biases. Their sums have a vector for each, also across positions.
   TileLayout weights_layout(const TensorLayout& weights) const;
   TileLayout sums_layout(const TensorLayout& weights) const;

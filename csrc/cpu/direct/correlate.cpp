@@ -9,6 +9,7 @@
 #include "cpu/direct/padding_regions.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/direct/weights.h"
+#include "cpu/driver/prologue_driver.h"
 #include "cpu/driver/tasks.h"
 #include "cpu/runtime/trace.h"
 
@@ -48,7 +49,7 @@ struct TapSet {
   std::vector<Step> steps, ragged_steps;
 };
 
-class DirectCorrelate final : public Driver {
+class DirectCorrelate final : public PrologueDriver {
  public:
   explicit DirectCorrelate(const Job& job);
 
@@ -63,7 +64,13 @@ class DirectCorrelate final : public Driver {
   void pack(const View& weights, Address packed, Team team) const override {
     weights_.pack(weights, packed, team);
   }
-  bool run(const Operands& operands, Address packed, Team team) const override;
+  bool takes_prologue() const override {
+    return job_.vectors == VectorAxis::channels && tiles_.input_in_place() &&
+           correlation_.input.groups == 1 && Prologue::suits(job_.kernels, correlation_.input) &&
+           activated_elements() > 0;
+  }
+  bool run_after(Prologue* prologue, const Operands& operands, Address packed,
+                 Team team) const override;
 
  private:
   class Worker;
@@ -74,8 +81,12 @@ class DirectCorrelate final : public Driver {
   Index output_elements() const {
     return output_.elements * (phases_apart() ? volume(phases_) : 1);
   }
-  BufferSizes thread_sizes() const {
-    return {tiles_.input().elements, weights_.layout().elements, output_elements(), bias_.elements};
+  Index activated_elements() const {
+    return mirrored_elements(correlation_.input, tiles_.grid().largest());
+  }
+  BufferSizes thread_sizes(bool with_prologue = false) const {
+    return {with_prologue ? activated_elements() : tiles_.input().elements,
+            weights_.layout().elements, output_elements(), bias_.elements};
   }
   // The channels of the last ic_block, if it is short and ends within the input's blocking.
   Index ragged_block() const {
@@ -102,7 +113,7 @@ class DirectCorrelate final : public Driver {
   std::vector<Line> channels_;  // Of an oc_block.
 };
 
-DirectCorrelate::DirectCorrelate(const Job& job) : Driver(job) {
+DirectCorrelate::DirectCorrelate(const Job& job) : PrologueDriver(job) {
   if (carries_sums() && !output_in_place_) {
     const Index blocks = kCarriedBytes / (output_elements() * job.element_bytes());
     tasks_.outputs = Split(correlation_.output.channels, oc_block_, blocks * oc_block_);
@@ -158,8 +169,9 @@ void DirectCorrelate::list_tap_sets() {
 
 class DirectCorrelate::Worker {
  public:
-  Worker(const DirectCorrelate& plan, const Tasks& tasks, const Views& views, Address packed)
-      : plan_(plan), tasks_(tasks), views_(views), packed_(packed) {}
+  Worker(const DirectCorrelate& plan, const Tasks& tasks, const Views& views, Address packed,
+         const Prologue* prologue)
+      : plan_(plan), tasks_(tasks), views_(views), packed_(packed), prologue_(prologue) {}
 
   void run(Index number) {
     task_ = tasks_[number];
@@ -168,8 +180,7 @@ class DirectCorrelate::Worker {
     // Without input channels, the one empty block still gives the output its bias.
     Range inputs{0, std::min(plan_.ic_block_, channels.size)};
     do {
-      const Tile input =
-          plan_.tiles_.stage_input(views_.input, task_.groups, inputs, task_.box, scratch_[kInput]);
+      const Tile input = stage_input(inputs);
       for_each_block(task_.outputs, plan_.oc_block_, [&](Range outputs) {
         const Tile output = output_tile(outputs);
         multiply(input, output, outputs, inputs);
@@ -181,6 +192,15 @@ class DirectCorrelate::Worker {
   }
 
  private:
+  Tile stage_input(Range inputs) const {
+    const Address buffer = scratch_[kInput];
+    if (prologue_ == nullptr)
+      return plan_.tiles_.stage_input(views_.input, task_.groups, inputs, task_.box, buffer);
+    prologue_->apply(views_.input, box_region(task_.groups, inputs, task_.box), buffer,
+                     views_.input.stride, nullptr);
+    return {plan_.tiles_.input(), buffer};
+  }
+
   Tile output_tile(Range outputs) const {
     if (plan_.output_in_place_) {
       note("output in place");
@@ -318,8 +338,10 @@ class DirectCorrelate::Worker {
   const Tasks& tasks_;
   const Views& views_;
   const Address packed_;
+  const Prologue* const prologue_;
   const Job& job_ = plan_.job_;
-  const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(), job_.kernels.dtype};
+  const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(prologue_ != nullptr),
+                         job_.kernels.dtype};
   const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() &&
                         job_.vectors != VectorAxis::groups &&
                         worth_streaming(job_.kernels, views_.output);
@@ -337,7 +359,8 @@ Plan DirectCorrelate::describe() const {
           .shared_bytes = may_share_weights() ? packed_elements() * job_.element_bytes() : 0};
 }
 
-bool DirectCorrelate::run(const Operands& operands, Address packed, Team team) const {
+bool DirectCorrelate::run_after(Prologue* prologue, const Operands& operands, Address packed,
+                                Team team) const {
   const Views views = job_.views(operands);
   const Tasks tasks = tasks_.shared_out(team.working);
   const bool packs = !packed && tasks.boxes() >= kBoxesToShareWeights && may_share_weights();
@@ -349,7 +372,7 @@ bool DirectCorrelate::run(const Operands& operands, Address packed, Team team) c
   if (std::ssize(tap_sets_) > volume(phases_)) {
     note(volume(phases_) > 1 ? "padding regions of phases" : "padding regions");
   }
-  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed);
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed, prologue);
   return true;
 }
 

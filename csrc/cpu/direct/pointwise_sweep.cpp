@@ -10,6 +10,7 @@
 #include "cpu/driver/grid.h"
 #include "cpu/driver/halo.h"
 #include "cpu/driver/ordered_sums.h"
+#include "cpu/driver/prologue_driver.h"
 #include "cpu/runtime/trace.h"
 #include "cpu/tile/prefetch.h"
 
@@ -63,12 +64,18 @@ struct Access {
   TileLayout layout;
 };
 
-class PointwiseSweep final : public Driver {
+class PointwiseSweep final : public PrologueDriver {
  public:
-  using Driver::Driver;
+  using PrologueDriver::PrologueDriver;
 
   Plan describe() const override { return sums_.describe(grid_.describe() + " positions"); }
-  bool run(const Operands& operands, Address /*packed*/, Team team) const override;
+  bool takes_prologue() const override {
+    return x_.in_place && x_gradient_.in_place && !job_.by_position() &&
+           Prologue::suits(job_.kernels, x_tensor_) &&
+           mirrored_elements(x_tensor_, grid_.largest()) > 0;
+  }
+  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                 Team team) const override;
 
  private:
   class Reducer;
@@ -98,13 +105,14 @@ class PointwiseSweep final : public Driver {
   Reduction reduction() const {
     Reduction whole = shares_of(job_);
     whole.boxes = grid_.count();
-    whole.buffers = {x_.layout.elements,
-                     y_.layout.elements,
-                     y_of_sums_.buffer == kY ? 0 : y_of_sums_.layout.elements,
-                     x_gradient_.layout.elements,
-                     weights_.elements,
-                     (across_inputs_ ? outputs_ : inputs_) * sum_stride_,
-                     outputs_ * lanes_};
+    whole.buffers = {
+        takes_prologue() ? mirrored_elements(x_tensor_, grid_.largest()) : x_.layout.elements,
+        y_.layout.elements,
+        y_of_sums_.buffer == kY ? 0 : y_of_sums_.layout.elements,
+        x_gradient_.layout.elements,
+        weights_.elements,
+        (across_inputs_ ? outputs_ : inputs_) * sum_stride_,
+        outputs_ * lanes_};
     return whole;
   }
 
@@ -131,8 +139,10 @@ class PointwiseSweep final : public Driver {
 
 class PointwiseSweep::Reducer final : public BoxReducer {
  public:
-  Reducer(const PointwiseSweep& plan, const Operands& operands, const Scratch& scratch)
+  Reducer(const PointwiseSweep& plan, Prologue* prologue, const Operands& operands,
+          const Scratch& scratch)
       : plan_(plan),
+        prologue_(prologue),
         views_(job_.views(operands)),
         x_(plan.x_tensor_, operands.read.x),
         scratch_(scratch) {
@@ -153,13 +163,15 @@ class PointwiseSweep::Reducer final : public BoxReducer {
         plan_.y_of_sums_.buffer == kY
             ? y
             : stage(views_.input, box_region(kGroup, share.outputs, box), plan_.y_of_sums_);
-    multiply(sums_, stage(x_, of_x, plan_.x_).data, y_of_sums.data, scratch_[kSums], start);
+    multiply(sums_, stage_x(of_x), y_of_sums.data, scratch_[kSums], start);
     if (share.bias.data) add_bias(y, filled.size, share);
     if (box_index + 1 == share.boxes.end()) end_chunk(share);
 
     const Tile result = tile_of(views_.output, of_x, plan_.x_gradient_);
     multiply(gradient_, y.data, weights_.data, result.data, Start::zero);
     if (!plan_.x_gradient_.in_place) store_tile(kernels_, views_.output, of_x, result, traffic_);
+    if (prologue_ != nullptr)
+      prologue_->gate(x_, views_.output, of_x, share.boxes.begin, traffic_.prefetch);
     if (streams_) finish_streaming();
     return true;
   }
@@ -184,6 +196,12 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     const Tile tile = tile_of(view, region, access);
     if (!access.in_place) load_tile(kernels_, view, region, tile, traffic_);
     return tile;
+  }
+
+  Address stage_x(const Region& region) const {
+    if (prologue_ == nullptr) return stage(x_, region, plan_.x_).data;
+    prologue_->apply(x_, region, scratch_[kX], x_.stride, traffic_.prefetch);
+    return scratch_[kX];
   }
 
   void begin_chunk(const WeightShare& share) {
@@ -264,11 +282,12 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     if (!streams_) prefetch_.add(views_.output, of_x);
     prefetch_.add(views_.input, box_region(kGroup, share.outputs, next));
     prefetch_.add(x_, box_region(kGroup, share.inputs, next));
-    return prefetch_.spread_over(2 * volume(listed_size_) * share.inputs.size * share.outputs.size /
-                                 lanes_);
+    const Index fmas = share.outputs.size + (prologue_ != nullptr ? kFmasOfNorm : 0);
+    return prefetch_.spread_over(2 * volume(listed_size_) * share.inputs.size * fmas / lanes_);
   }
 
   const PointwiseSweep& plan_;
+  Prologue* const prologue_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
   const Index lanes_ = kernels_.lanes;
@@ -278,18 +297,21 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   const Tile weights_{plan_.weights_, scratch_[kWeights]};
   // x times y, and y times the weights.
   Tables sums_{.exchanged = plan_.across_inputs_}, gradient_{.exchanged = job_.by_position()};
-  const bool streams_ = plan_.x_gradient_.in_place && worth_streaming(kernels_, views_.output);
+  // A gradient that is gated next has to stay in the cache.
+  const bool streams_ = prologue_ == nullptr && plan_.x_gradient_.in_place &&
+                        worth_streaming(kernels_, views_.output);
   Coordinates listed_size_{};
   PrefetchQueue prefetch_;
   Traffic traffic_;
 };
 
-bool PointwiseSweep::run(const Operands& operands, Address /*packed*/, Team team) const {
+bool PointwiseSweep::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+                               Team team) const {
   const Problem& problem = job_.problem;
   return sums_.run({weight_layout(problem, problem.w_gradient), operands.written.w},
                    {bias_layout(problem, problem.out_channels), operands.written.bias}, team,
                    [&](const Scratch& scratch, const Reduction&) {
-                     return std::make_unique<Reducer>(*this, operands, scratch);
+                     return std::make_unique<Reducer>(*this, prologue, operands, scratch);
                    });
 }
 

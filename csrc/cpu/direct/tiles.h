@@ -31,6 +31,7 @@ class DirectTiles {
   const Grid& grid() const { return grid_; }
   const Halo& halo() const { return halo_; }
   const TileLayout& input() const { return input_; }
+  bool input_in_place() const { return input_in_place_; }
   // With vectors across positions, each phase has a tile of its own, in the strides of the input's.
   TileLayout output_layout(Index channels) const;
   // Whether whole vectors lie in the tensor just as they would in a tile.

@@ -37,6 +37,8 @@ enum Coefficient : std::uint8_t { kCenter, kScale, kShift, kTilt, kOffset, kCoef
 
 // `moments` and `gate` take no more channels in a row than this.
 inline constexpr Index kMostPatchChannels = 1024;
+// A patch is summed in the compute type, and rounding errors grow with the length of a sum.
+inline constexpr Index kMostPatchRows = 256;
 
 struct Patch {
   Index rows, length;
@@ -45,7 +47,9 @@ struct Patch {
   const void* coefficients[kCoefficients];  // Each is followed by a vector that may be read.
   double slope;
   double *sums, *products;  // One for each channel. Optional in `gate`.
+  Prefetch* prefetch;       // Not for a planar patch. Each vector counts for kFmasOfNorm.
 };
+inline constexpr Index kFmasOfNorm = 8;
 
 struct ActivationKernels {
   void (*apply)(const Patch&);

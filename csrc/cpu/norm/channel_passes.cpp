@@ -15,8 +15,7 @@ namespace {
 constexpr Index kWantedCells = 256, kLeastCellElements = 16 << 10;
 // A cell sums at least this many values of a channel, so that adding the cells' sums takes no time.
 constexpr Index kLeastCellValues = 128;
-// A patch is summed in the compute type, and rounding errors grow with the length of a sum.
-constexpr Index kMostPatchRows = 256, kMostPlanarLength = 4096;
+constexpr Index kMostPlanarLength = 4096;  // For the same reason as kMostPatchRows.
 // Of each 16-bit tensor, converted at a time.
 constexpr Index kStagedElements = 4096;
 constexpr Index kWidestVector = 16;

@@ -56,6 +56,10 @@ class ChannelPasses {
     return Address(coefficients_.data(), kernels_.dtype) + which * coefficient_stride_;
   }
 
+  const ActivationKernels& kernels_of(Activation activation) const {
+    return norm_kernels_for(kernels_).activations[static_cast<int>(activation.kind)];
+  }
+
   ChannelSums moments(const void* x) const;
   void apply(Activation activation, const Tensors& tensors) const;
   ChannelSums gate(Activation activation, const Tensors& tensors, bool sums) const;
@@ -65,9 +69,6 @@ class ChannelPasses {
   struct Pass;
   class Worker;
 
-  const ActivationKernels& kernels_of(Activation activation) const {
-    return norm_kernels_for(kernels_).activations[static_cast<int>(activation.kind)];
-  }
   ChannelSums run(Pass pass) const;
   Index cells() const { return samples_.pieces() * positions_.pieces() * channels_.pieces(); }
 

@@ -149,20 +149,41 @@ void Norm::backward(const void* x, const void* result, const void* grad,
   const bool sums_wanted = corrects || grads.weight || grads.bias;
   ChannelSums sums = passes_.gate(
       activation, {x, nullptr, result, grad, gated, corrects ? nullptr : grads.x}, sums_wanted);
-  if (!sums_wanted) return;
-  normalize(sums);
-  write_values(sum_of_rows(sums.products, problem_.shape.channels), grads.weight);
-  write_values(sum_of_rows(sums.sums, problem_.shape.channels), grads.bias);
-  if (!corrects) return;
-  set_correction(sums);
+  if (!sums_wanted || !use_sums(std::move(sums), grads)) return;
   if (keeps_gated) return passes_.correct({}, {x, nullptr, nullptr, gated, nullptr, grads.x});
   passes_.correct(activation, {x, nullptr, result, grad, nullptr, grads.x});
 }
 
-void Norm::normalize(ChannelSums& sums) const {
+Prologue Norm::prologue() const {
+  return {
+      passes_.kernels_of(problem_.activation),
+      problem_.activation.slope,
+      problem_.shape.channels,
+      {passes_.coefficients(kCenter), passes_.coefficients(kScale), passes_.coefficients(kShift)}};
+}
+
+void Norm::backward_after(const Prologue& prologue, const void* x, const void* gated,
+                          const NormGradients& grads) {
+  const std::vector<double> sums = prologue.sums();
+  const auto products = sums.begin() + problem_.shape.channels;
+  const ChannelPasses::Tensors tensors{x, nullptr, nullptr, gated, nullptr, grads.x};
+  if (use_sums({{sums.begin(), products}, {products, sums.end()}}, grads)) {
+    passes_.correct({}, tensors);
+  } else if (grads.x != nullptr) {
+    passes_.gate({}, tensors, false);
+  }
+}
+
+bool Norm::use_sums(ChannelSums sums, const NormGradients& grads) {
+  // The products become those with the normalized x.
   for (std::size_t i = 0; i < inverse_.size(); ++i) {
     sums.products[i] = (sums.products[i] - mean_rest_[i] * sums.sums[i]) * inverse_[i];
   }
+  write_values(sum_of_rows(sums.products, problem_.shape.channels), grads.weight);
+  write_values(sum_of_rows(sums.sums, problem_.shape.channels), grads.bias);
+  if (!problem_.measures || grads.x == nullptr) return false;
+  set_correction(sums);
+  return true;
 }
 
 // x_grad = inverse * (h - mean(h) - normalized * mean(h * normalized)), where h = weight * gated.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/norm/channel_passes.h"
+#include "cpu/tile/prologue.h"
 
 namespace tileconv::cpu {
 
@@ -45,9 +46,15 @@ class Norm {
   // A residual is not read again. So after one, an activation must be ReLU, and needs `result`.
   void backward(const void* x, const void* result, const void* grad, const NormGradients& grads);
 
+  // For a convolution to apply it, if all samples share their statistics. It refers to this norm.
+  Prologue prologue() const;
+  // The rest of the backward pass, once such a convolution has gated the gradient.
+  void backward_after(const Prologue& prologue, const void* x, const void* gated,
+                      const NormGradients& grads);
+
  private:
-  // Turns the products into those with the normalized x.
-  void normalize(ChannelSums& sums) const;
+  // Writes the parameters' gradients, and prepares the correction of x's. False if it needs none.
+  bool use_sums(ChannelSums sums, const NormGradients& grads);
   void set_correction(const ChannelSums& normalized);
 
   const NormProblem problem_;

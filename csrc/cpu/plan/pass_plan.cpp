@@ -191,7 +191,7 @@ PackedWeights PassPlan::pack(const void* w, int threads) const {
 }
 
 bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                           Team team) const {
+                           Team team, Prologue* prologue) const {
   const Driver& driver = *subpass.driver;
   const Job& job = driver.job();
   const DType dtype = problem_.dtype;
@@ -218,12 +218,29 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
   if (packed != nullptr && driver.packed_elements() > 0) {
     weights = {packed->memory_.get() + subpass.packed_offset, job.kernels.dtype};
   }
-  const bool finished = driver.run(operands, weights, team.for_work(job.cycles));
+  team = team.for_work(job.cycles);
+  const bool finished = prologue != nullptr ? static_cast<const PrologueDriver&>(driver).run_after(
+                                                  prologue, operands, weights, team)
+                                            : driver.run(operands, weights, team);
   if (finished && Trace::noting() != nullptr) {
     note(subpass.method->name);
     note(("tiles: " + driver.describe().tiles).c_str());
   }
   return finished;
+}
+
+bool PassPlan::run_after(Prologue& prologue, const Operands& operands, int threads) const {
+  if (stages_.size() != 1 || stages_[0].size() != 1) return false;
+  const Subpass& whole = stages_[0][0];
+  const auto* driver = dynamic_cast<const PrologueDriver*>(whole.driver.get());
+  // A rewrite may have made channels of positions.
+  if (driver == nullptr || driver->job().pass != pass_ ||
+      driver->job().problem.in_channels != problem_.in_channels || !driver->takes_prologue() ||
+      !run_subpass(whole, operands, nullptr, Team(threads), &prologue)) {
+    return false;
+  }
+  note(pass_ == Pass::forward ? "prologue" : "prologue and gate");
+  return true;
 }
 
 void PassPlan::run(const Operands& given, int threads, const PackedWeights* packed) const {

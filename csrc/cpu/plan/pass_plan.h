@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/driver/prologue_driver.h"
 #include "cpu/plan/planner.h"
 #include "cpu/plan/subproblem.h"
 
@@ -33,6 +34,9 @@ class PassPlan {
   PackedWeights pack(const void* w, int threads) const;
   // `packed` spares it the packing. It must come from this plan, and the operands' weights.
   void run(const Operands& operands, int threads, const PackedWeights* packed = nullptr) const;
+  // A forward pass or both gradients, with x read through the prologue. False if this plan can't do
+  // that, or met a NaN or an infinity: the results are then undefined.
+  bool run_after(Prologue& prologue, const Operands& operands, int threads) const;
 
  private:
   struct Subpass {
@@ -51,7 +55,7 @@ class PassPlan {
   void add_both_gradients();
   double cycles() const;
   bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                   Team team) const;
+                   Team team, Prologue* prologue = nullptr) const;
 
   const Problem problem_;
   const Pass pass_;

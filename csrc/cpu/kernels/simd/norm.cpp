@@ -8,6 +8,7 @@
 #include "cpu/kernels/simd/activations.h"
 #include "cpu/kernels/simd/lanes.h"
 #include "cpu/kernels/simd/layer_norm.h"
+#include "cpu/kernels/simd/multiply.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 namespace {
@@ -200,6 +201,7 @@ TILECONV_INLINE void run_across_channels(const Patch& patch) {
   Sums<T> sums[Rule::kSums ? kMostPatchChannels / kLanes<T> : 1];
   for (Index v = 0; Rule::kSums && v < vectors; ++v) sums[v] = Sums<T>{};
   for (Index row = 0; row < strips; ++row) {
+    prefetch_ahead(patch.prefetch, whole * kCount * kFmasOfNorm);
     for (Index v = 0; v < whole; ++v)
       run_column<T, Rule, kCount>(patch, row, strips, v, AllLanes<T>{}, slope, sums);
   }
