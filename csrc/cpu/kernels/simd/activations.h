@@ -37,7 +37,7 @@ struct Function<T, ActivationKind::leaky_relu, V> {
 
 template <class T, class V>
 struct Function<T, ActivationKind::silu, V> {
-  TILECONV_INLINE static V value(V z, T /*slope*/) { return z / (1 + exponential<T>(-z)); }
+  TILECONV_INLINE static V value(V z, T /*slope*/) { return z / inverse_logistic<T>(z); }
   TILECONV_INLINE static V gate(V grad, V z, T /*slope*/) {
     const V s = logistic<T>(z);
     return grad * s * fma(z, 1 - s, splat<T>(1));
@@ -58,7 +58,7 @@ template <class T, class V>
 struct Function<T, ActivationKind::gelu_tanh, V> {
   static constexpr T kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
   TILECONV_INLINE static V cubic(V z) { return z * fma(z * z, splat(kCubic), splat(kLinear)); }
-  TILECONV_INLINE static V value(V z, T /*slope*/) { return z / (1 + exponential<T>(-cubic(z))); }
+  TILECONV_INLINE static V value(V z, T /*slope*/) { return z / inverse_logistic<T>(cubic(z)); }
   TILECONV_INLINE static V gate(V grad, V z, T /*slope*/) {
     const V s = logistic<T>(cubic(z));
     return grad * fma(z * s * (1 - s), fma(z * z, splat(3 * kCubic), splat(kLinear)), s);
