@@ -72,9 +72,11 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
-def test_a_duplicate_is_compiled_and_has_its_own_weights(duplicate):
-    stock, compiled = twins(block())
-    assert_same_step(stock, compiled, maps())
+@pytest.mark.parametrize("make", [block, lambda: torch.fx.symbolic_trace(block())])
+def test_a_duplicate_is_compiled_and_has_its_own_weights(duplicate, make):
+    stock, compiled = twins(make())
+    if make is block:
+        assert_same_step(stock, compiled, maps())
     twin = duplicate(compiled)
     randomized(compiled)
     assert assert_same_step(stock, twin, maps()) == FUSED_BLOCK

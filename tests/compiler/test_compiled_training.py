@@ -55,8 +55,8 @@ def test_distributed_data_parallel(tmp_path):
 
         rank = int(sys.argv[2])
         dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
-        stock, compiled = twins(block())
-        small_buckets = {"bucket_cap_mb": 1e-4}  # torch.compile cuts its graph at each.
+        stock, compiled = twins(nn.Sequential(conv(4, 128), conv(128, 128), conv(128), block()))
+        small_buckets = {"bucket_cap_mb": 1}  # torch.compile cuts its graph at each.
         models = [DistributedDataParallel(m, **small_buckets) for m in (stock, compiled)]
         models.append(DistributedDataParallel(copy.deepcopy(stock), **small_buckets))
         models[2] = torch.compile(models[2], backend="tileconv")

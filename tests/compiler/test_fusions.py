@@ -361,7 +361,11 @@ def test_an_eval_pass_keeps_its_statistics_through_a_training_pass():
 
 def test_nan_and_infinities():
     def function(m, x):
-        return F.max_pool2d(F.relu6(x), 2), F.max_pool2d(x, 2, ceil_mode=True), F.relu(m.norm(x))
+        return (
+            F.max_pool2d(F.relu6(x), 2),
+            F.max_pool2d(x, 2, ceil_mode=True),
+            F.relu(m.norm(x[:1])),
+        )
 
     input = maps().round()
     input[0, 0, 0, 0], input[1, 1] = torch.nan, -torch.inf

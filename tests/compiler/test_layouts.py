@@ -52,6 +52,14 @@ def test_what_notices_strides_gets_eagers():
     check(Net(function, a=block()))
 
 
+def test_a_norm_of_a_transposed_tensor_has_eagers_strides():
+    def function(m, x):
+        y = m.norm(x.transpose(2, 3)).relu_()
+        return m.a(F.dropout(y.transpose(2, 3) * 2)), y
+
+    assert "_norm_convolution" in check(Net(function, a=block(), norm=nn.BatchNorm2d(4)))
+
+
 def test_outputs_that_are_views_of_each_other_stay_so():
     def function(m, x):
         y = m.a(x)

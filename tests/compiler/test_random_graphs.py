@@ -54,6 +54,7 @@ STATEMENTS = {
     "{y} = checkpoint(lambda t: F.dropout(self.{conv}(t)), {a}, use_reentrant=False)": 1,
     "with torch.no_grad(): t = self.{norm}(self.{conv}({a}))\n    {y} = t + {b}": 2,
     "with torch.no_grad(): {a}.add_(1)": 1,
+    "torch._dynamo.graph_break()": 2,
 }
 LAYERS = {
     "conv": [

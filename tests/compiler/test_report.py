@@ -47,7 +47,7 @@ def test_where_the_graph_broke():
         return x
 
     text = tileconv.report(Net(function, a=block()).double(), maps())
-    assert f"test_report.py:{function.__code__.co_firstlineno + 3}: " in text
+    assert f"test_report.py:{function.__code__.co_firstlineno + 3}, `print(" in text
     assert "2 × convolution" in text
     assert "1 × batch_norm, 1 × relu: it is in no graph" in text
 

@@ -7,6 +7,7 @@ No code is generated. The rewritten graph runs as it is, under autograd.
     backend, subgraphs     one graph, and those inside it
     rewrite                the passes in their order: simplify, spellings, fusions, layout
     nodes, effects         what the passes may ask about a node
+    examples               whether Dynamo's fake tensors tell the truth
     strides                the changes of layout that a rewritten graph calls
     report, inventory      what happened, in words
     internals              every private name of torch that all this needs

@@ -6,9 +6,11 @@
 """
 
 import itertools
+import textwrap
 import types
 import warnings
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from tileconv._compiler.uncaptured import OurConvolutions, our_convolutions
 
 GRAPH_LIMIT = 256
 # Calls in a row that may be captured anew, although neither the inputs nor the model seem changed.
-FUTILE_LIMIT = 8
+FUTILE_LIMIT = 4
 
 Forward = Callable[..., Any]
 _serial_numbers = itertools.count()
@@ -162,5 +164,8 @@ class Capture:
 
 
 def describe_break(message: str, stack: Any) -> str:
-    place = f"{stack[-1].filename}:{stack[-1].lineno}: " if stack else ""
-    return place + message.strip().partition("\n")[0][:120]
+    frames = [
+        frame for frame in stack or () if Path(frame.filename).parent != Path(__file__).parent
+    ]
+    place = f"{frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`: " if frames else ""
+    return place + textwrap.shorten(message.strip().partition("\n")[0], 80)

@@ -61,10 +61,6 @@ _IN_PLACE_OPERATORS = {
     f"i{name}": name
     for name in names("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 }
-_RESHAPING_IN_PLACE = {
-    *names("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_"),
-    *names("as_strided_ resize_ resize_as_ set_"),
-}
 
 
 def plain_name(node: fx.Node) -> str:
@@ -173,11 +169,3 @@ def owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 def _aliases(node: fx.Node, input: fx.Node) -> bool:
     both = is_ordinary(node) and is_ordinary(input)
     return both and any(internals.share_memory(example(node), e) for e in all_examples(input))
-
-
-def metadata_can_be_trusted(graph: fx.Graph) -> bool:
-    """An example shows a tensor as it was last, and knows nothing of torch.func's wrappers."""
-    return not any(
-        name_of(node) in _RESHAPING_IN_PLACE or internals.belongs_to_torch_func(node)
-        for node in graph.nodes
-    )

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -118,6 +118,10 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def is_ordinary_fake(value: object) -> bool:
     return type(value) is _find("torch._subclasses.fake_tensor:FakeTensor")
+
+
+def as_dynamo_runs_fakes() -> AbstractContextManager[None]:
+    return _find("torch._dispatch.python:enable_python_dispatcher")()
 
 
 def hint(number: int | torch.SymInt) -> int | None:

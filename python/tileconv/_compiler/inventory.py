@@ -91,6 +91,10 @@ def _of_torch(name: str, tensors: list[Tensor], result: Any, why: str) -> Operat
     )
 
 
+def _as_ours(convolution: Operation) -> Operation:
+    return Operation("convolution", True, convolution.values, convolution.multiply_adds)
+
+
 def _of_ours(node: fx.Node) -> Operation:
     parts, result = node.meta[nodes.PARTS], nodes.example(node)
     input = nodes.example(node.kwargs["input"])
@@ -115,6 +119,8 @@ def _operations_of(graph: fx.Graph) -> Iterator[Operation]:
             inputs = filter(nodes.is_tensor, nodes.operands(node))
             why = node.meta.get(nodes.WHY_LEFT, "tileconv has no kernel for it")
             operation = _of_torch(name, list(map(nodes.example, inputs)), nodes.example(node), why)
+            if name in nodes.CONVOLUTION_NAMES and node.meta.get(nodes.TAKEN_AS_IT_COMES):
+                operation = _as_ours(operation)
             is_view = name in _NO_WORK or effects.kind_of(node) is Kind.VIEW
             is_counter = not operation.depends_on_threads and operation.values == 1
             if operation.depends_on_threads or not (is_view or is_counter):
@@ -158,7 +164,7 @@ class ListingMode(OurConvolutions):
             work = _convolution_work(tensors[0], tensors[1], result, arguments[6])
             operation = Operation("convolution", True, operation.values, work)
         elif chosen is not function:
-            operation = Operation("convolution", True, operation.values, operation.multiply_adds)
+            operation = _as_ours(operation)
         if name not in _NO_WORK:
             current.inventory.operations.append(operation)
         return result

@@ -1,10 +1,13 @@
 """`compile` gives one module a `forward` attribute of its own, and `revert` takes it away."""
 
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 from torch.nn import Module
 
 from tileconv._algorithm import checked
@@ -16,7 +19,7 @@ Model = TypeVar("Model", bound=Module)
 
 
 class CompiledForward:
-    """Pickles name this class, its three arguments and `replicate`, and hold nothing else of it."""
+    """Pickles name this class, its three arguments, and the methods in `attributes`."""
 
     def __init__(
         self, model: Module, algorithm: str, replaced: Callable[..., Any] | None = None
@@ -56,6 +59,29 @@ class CompiledForward:
         forward._capture.refuse("a replica of DataParallel lasts for one call")
         return replica
 
+    def attributes(self) -> dict[str, Any]:
+        """All that the model holds because it is compiled."""
+        attributes = {"forward": self, internals.REPLICATE: self.replicate}
+        if isinstance(self.model, fx.GraphModule):  # It copies and pickles itself in its own way.
+            attributes |= {"__deepcopy__": self.copy_graph, "__reduce_ex__": self.reduce_graph}
+        return attributes
+
+    def copy_graph(self, memo: dict[int, Any]) -> Module:
+        with self._reverted():
+            return compile(copy.deepcopy(self.model, memo), self.algorithm)
+
+    def reduce_graph(self, protocol: int) -> tuple[Any, ...]:
+        with self._reverted():
+            return *self.model.__reduce_ex__(protocol)[:2], self.attributes()
+
+    @contextmanager
+    def _reverted(self) -> Iterator[None]:
+        uncompile(self.model)
+        try:
+            yield
+        finally:
+            vars(self.model).update(self.attributes())
+
 
 def check_model(model: object) -> None:
     if not isinstance(model, Module):
@@ -79,8 +105,7 @@ def compile(model: Model, algorithm: str = "auto") -> Model:
         )
         return model
     uncompile(model)
-    forward = CompiledForward(model, algorithm, vars(model).get("forward"))
-    vars(model).update({"forward": forward, internals.REPLICATE: forward.replicate})
+    vars(model).update(CompiledForward(model, algorithm, vars(model).get("forward")).attributes())
     return model
 
 
@@ -91,7 +116,7 @@ def compiled_forward(module: Module) -> CompiledForward | None:
 
 def uncompile(module: Module) -> None:
     if forward := compiled_forward(module):
-        del vars(module)["forward"]
-        vars(module).pop(internals.REPLICATE, None)
+        for name in forward.attributes():
+            vars(module).pop(name, None)
         if forward.replaced is not None:
             vars(module)["forward"] = forward.replaced

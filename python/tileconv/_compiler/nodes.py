@@ -45,6 +45,7 @@ OURS = {
 OTHER_STRIDES = "tileconv_other_strides"  # Its result may not have the strides of its example.
 STAND_INS = "tileconv_stand_ins"  # The examples of removed nodes, which later examples refer to.
 PARTS = "tileconv_parts"  # In words, the operations of the model that it stands for.
+TAKEN_AS_IT_COMES = "tileconv_taken_as_it_comes"  # Its graph runs under `our_convolutions`.
 WHY_LEFT = "tileconv_why_left"  # Why torch runs it, although we have an operator of its kind.
 
 PLAIN_ARITHMETIC = "there is nothing to fuse it with"

@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx
 
 from tileconv._algorithm import resolved
-from tileconv._compiler import effects, fusions, layout, simplify, spellings, subgraphs
-from tileconv._compiler.nodes import CONVOLUTIONS, WHY_LEFT, insert_call
+from tileconv._compiler import examples, fusions, layout, simplify, spellings, subgraphs
+from tileconv._compiler.nodes import CONVOLUTIONS, TAKEN_AS_IT_COMES, WHY_LEFT, insert_call
 from tileconv._compiler.uncaptured import our_convolutions
 
 
@@ -45,12 +45,11 @@ def rewritten(
     module = fx.GraphModule(captured, _copy(captured.graph))
     subgraphs.repair_custom_backwards(module)
     subgraphs.use_real_checkpoints(module, lambda body: rewritten(body, algorithm, show))
-    trusted = effects.metadata_can_be_trusted(module.graph)
-    if trusted:
-        rewrite_graph(module.graph, algorithm)
-    else:
+    if reason := examples.why_untrusted(module.graph):
         for node in module.graph.nodes:
-            node.meta[WHY_LEFT] = "its graph uses torch.func, or reshapes a tensor in place"
+            node.meta.update({WHY_LEFT: reason, TAKEN_AS_IT_COMES: True})
+    else:
+        rewrite_graph(module.graph, algorithm)
     show(module.graph)
     module.recompile()
-    return module.forward if trusted else our_convolutions(algorithm)(module.forward)
+    return our_convolutions(algorithm)(module.forward) if reason else module.forward
