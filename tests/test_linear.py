@@ -9,7 +9,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from conv_cases import LAYOUTS, REAL_DTYPES, assert_match_float64, laid_out, output_and_gradients
-from operator_checks import assert_derivatives_hold, assert_same_bits_on_any_threads, saved_bytes
+from operator_checks import (
+    assert_derivatives_hold,
+    assert_same_bits_on_any_threads,
+    notes_of,
+    saved_bytes,
+)
 
 layouts = st.sampled_from(["contiguous", *LAYOUTS])
 
@@ -46,6 +51,23 @@ def test_random_linear_layers_match_float64(leading, features, dtype, drawn_layo
     assert_match_float64(results, F.linear, tensors, upstream)
 
 
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "dtype"),
+    [
+        (203, 600, 1328, torch.float32),
+        (50, 701, 1203, torch.float32),
+        (110, 1040, 777, torch.float64),
+        (40, 768, 1100, torch.bfloat16),
+    ],
+)
+def test_wide_linear_layers_match_float64(rows, inputs, outputs, dtype):
+    tensors = [tensor.to(dtype) for tensor in linear_tensors([rows], inputs, outputs)]
+    upstream, results = torch.randn(rows, outputs).to(dtype), []
+    notes = notes_of(lambda: results.extend(output_and_gradients(linear, tensors, upstream)))
+    assert "pointwise panels" in notes
+    assert_match_float64(results, F.linear, tensors, upstream)
+
+
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
 def test_linear_saves_and_computes_just_what_is_wanted(wanted):
     tensors = linear_tensors([4, 9], 20, 33)
@@ -69,7 +91,7 @@ def test_linear_has_derivatives():
     assert_derivatives_hold(linear, *linear_tensors([2, 3], 5, 4))
 
 
-@pytest.mark.parametrize("shape", [([1], 1024, 1000), ([16], 512, 1000), ([4, 500], 96, 200)])
+@pytest.mark.parametrize("shape", [([1], 1024, 1000), ([60], 800, 1000), ([4, 500], 96, 200)])
 def test_the_bits_of_linear_do_not_depend_on_the_threads(shape):
     assert_same_bits_on_any_threads(linear, *linear_tensors(*shape))
 

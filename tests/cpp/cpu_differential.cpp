@@ -22,6 +22,7 @@ namespace {
 
 // Fewer cases might miss a method or a variant by chance.
 constexpr Index kCasesToReachAll = 5000;
+constexpr Index kCasesForOneWide = 701;
 constexpr Index kCasesForOneStreamed = 1201;
 // What the drivers and kernels note, beside the name of their method.
 constexpr const char* kVariants[] = {
@@ -193,6 +194,20 @@ void check_streamed(Random& random, Index variant) {
   }
 }
 
+// Nor have they the weights of a wide linear layer.
+void check_wide(Random& random, const std::string& isa, Pass pass) {
+  const Index inputs = random.pick({600, 1301}), outputs = inputs == 600 ? 1328 : 605;
+  const Index positions = random.between(7, 20);
+  Problem p{.dtype = random.pick({DType::float32, DType::float64, DType::bfloat16}),
+            .in_channels = inputs,
+            .out_channels = outputs,
+            .x = {0, 1, {0, 0, inputs + 3}},
+            .w = {.out = inputs, .in = 1},
+            .y = {0, 1, {0, 0, outputs + 3}}};
+  p.axes[2] = {.input = positions, .output = positions};
+  check_case(random, p, pass, {.isa = isa, .vectors = cpu::VectorAxis::channels}, false);
+}
+
 std::string current_case;
 
 // A guard page was touched.
@@ -226,6 +241,7 @@ int run_cases(Index count, Index first_seed) {
   std::signal(SIGSEGV, report_crash);
   const std::vector<std::string> isas = cpu::available_isas();
   std::map<std::string, std::map<std::string, Index>> notes_by_isa;
+  std::map<std::string, Index> cases_by_isa;
   Index failures = 0;
   for (Index seed = first_seed; seed < first_seed + count; ++seed) {
     Random random(seed);
@@ -252,6 +268,10 @@ int run_cases(Index count, Index first_seed) {
     try {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
       if (random.one_in(8)) check_thin(random, options, most_work, current_case);
+      if (pass != Pass::weight_gradient && cases_by_isa[options.isa]++ % kCasesForOneWide == 100) {
+        current_case += "then a wide linear layer\n";
+        check_wide(random, options.isa, pass);
+      }
       if ((seed + 1) % kCasesForOneStreamed == 0) {
         check_streamed(random, seed / kCasesForOneStreamed);
         if (cpu::default_isa() == "avx512" && !trace.seen.notes.contains("streamed"))

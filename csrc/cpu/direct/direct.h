@@ -7,7 +7,7 @@
 namespace tileconv::cpu {
 
 extern const Implementation kDirectCorrelate, kDirectReduce, kPointwiseSweep;
-extern const Implementation kUnfolded;
+extern const Implementation kUnfolded, kWidePointwise;
 
 // The parts of their estimates. `reduces` is for a weight gradient.
 Cost direct_products(const Job& job, bool reduces);

@@ -19,6 +19,7 @@ std::span<const Method> methods() {
       {"direct sums across positions",     direct,    reduce,    positions, kDirectReduce, !kLeaks, kSpreads},
       {"direct across weights",            direct,    correlate, weights,   kUnfolded},
       {"direct sums across weights",       direct,    reduce,    weights,   kUnfolded},
+      {"pointwise panels",                 direct,    correlate, channels,  kWidePointwise},
       {"pointwise sweep across channels",  direct,    sweep,     channels,  kPointwiseSweep},
       {"pointwise sweep across positions", direct,    sweep,     positions, kPointwiseSweep},
       {"depthwise products",               depthwise, correlate, groups,    kDirectCorrelate},
