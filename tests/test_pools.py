@@ -199,7 +199,9 @@ def test_the_bits_do_not_depend_on_the_threads(call, layout):
 def test_nothing_is_saved_but_a_byte_for_each_maximum(call):
     ours, _ = both(*call)
     input = torch.randn(2, 5, 9, 8, requires_grad=True)
-    assert saved_bytes(lambda: ours(input)) == (ours(input).numel() if "max" in call[0] else 0)
+    spare = 64  # So that the last bytes can be read as a vector.
+    most = ours(input).numel() + spare if call[0] == "_max_pool" else 0
+    assert saved_bytes(lambda: ours(input)) == most
     [expected] = torch.autograd.grad(ours(input).sum() * 2, input)
     [gradient] = torch.autograd.grad(ours(input).mul_(2).sum(), input)
     assert torch.equal(gradient, expected)

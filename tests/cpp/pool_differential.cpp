@@ -208,7 +208,7 @@ void check_pool(Random& random, const std::string& isa) {
     std::vector<Index> maxima(plain.maxima.size());
     cpu::locate_maxima(kernels, pool, taps, maxima.data());
     require(maxima == plain.maxima, "a maximum lies elsewhere");
-    cpu::note(tap_bytes > std::ssize(maxima) ? "wide taps" : "byte taps");
+    cpu::note(volume(pool.extents(&Axis::kernel)) > 256 ? "wide taps" : "byte taps");
   }
   x.clear();
   run_twice(random, x, [&](int threads) {

@@ -12,6 +12,9 @@
 
 namespace tileconv::cpu {
 
+// What may be read beyond the last tap.
+inline constexpr Index kSpareTapBytes = 64;
+
 // The source positions first + i * step along one axis, whose taps are tap + i * tap_step.
 struct Window {
   Index first, count, tap;

@@ -155,8 +155,13 @@ class Gathering::Worker {
     TransferAxes axes;
     axes.fill({1, 0, 0});
     for (int a = 0; a < kAxes; ++a) axes[a] = {tensor.size[a], tensor.stride[a], tile.stride[a]};
-    axes[kAxes] = {channels_.size, tensor.channel_stride, 1};
-    strided_copy(plan_.kernels_, direction, tensor.first, tile.first, axes);
+    // Memory keeps up with only a few planes at a time.
+    const Index together = tensor.channel_stride == 1 ? channels_.size : plan_.kernels_.lanes;
+    for_each_block({0, channels_.size}, together, [&](Range some) {
+      axes[kAxes] = {some.size, tensor.channel_stride, 1};
+      strided_copy(plan_.kernels_, direction, tensor.first + some.begin * tensor.channel_stride,
+                   tile.first + some.begin, axes);
+    });
   }
 
   // Those of the first output that the task deals with, plus an offset.
@@ -255,7 +260,8 @@ Index position_of_tap(const Pool& pool, Index output, Index tap) {
 }  // namespace
 
 Index tap_bytes(const Pool& pool) {
-  return pool.batch * pool.channels * volume(pool.extents(&Axis::output)) * bytes_of_tap(pool);
+  return pool.batch * pool.channels * volume(pool.extents(&Axis::output)) * bytes_of_tap(pool) +
+         kSpareTapBytes;
 }
 
 void pool_forward(const Kernels& kernels, const Pool& pool, const void* input, void* output,

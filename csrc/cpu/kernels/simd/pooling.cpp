@@ -1,7 +1,7 @@
 // The pooling kernels of one instruction set. kernels/pooling.h has the contract.
 #include "cpu/kernels/pooling.h"
 
-#include "cpu/kernels/simd/convert.h"
+#include "cpu/kernels/simd/lanes.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 namespace {
@@ -14,46 +14,45 @@ TILECONV_INLINE Integers<T> splat_tap(Index tap) {
   return Integers<T>{} + static_cast<decltype(+Integers<T>{}[0])>(tap);
 }
 
-// The lanes of a vector that hold channels: all of them, or the first few.
-template <class T, bool kPartial>
-struct Lanes {
-  Index count;
-
-  template <class Stored>
-  TILECONV_INLINE Vector<T> get(const Stored* from) const {
-    return kPartial ? load_first(from, count) : load(from);
-  }
-  TILECONV_INLINE void put(T* to, Vector<T> value) const {
-    kPartial ? store_first(to, value, count) : store(to, value);
-  }
-
-  template <class Tap>
-  TILECONV_INLINE Integers<T> get_taps(const Tap* from) const {
+// A whole vector, even of few channels: see kSpareTapBytes.
+template <class T, class Tap>
+TILECONV_INLINE Integers<T> load_taps(const Tap* from) {
 #if defined(TILECONV_AVX2)  // GCC would move the bytes one by one.
-    if constexpr (!kPartial && sizeof(Tap) == 1 && sizeof(T) == sizeof(float))
-      return __builtin_bit_cast(Integers<T>, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  if constexpr (sizeof(Tap) == 1 && sizeof(T) == sizeof(float))
+    return __builtin_bit_cast(Integers<T>, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 #elif defined(TILECONV_AVX512)
-    if constexpr (!kPartial && sizeof(Tap) == 1 && sizeof(T) == sizeof(float))
-      return __builtin_bit_cast(Integers<T>, _mm512_cvtepu8_epi32(read<__m128i>(from)));
+  if constexpr (sizeof(Tap) == 1 && sizeof(T) == sizeof(float))
+    return __builtin_bit_cast(Integers<T>, _mm512_cvtepu8_epi32(read<__m128i>(from)));
 #endif
-    Vector<Tap, kLanes<T>> taps{};
-    __builtin_memcpy(&taps, from, kPartial ? count * sizeof(Tap) : sizeof(taps));
-    return __builtin_convertvector(taps, Integers<T>);
-  }
-  template <class Tap>
-  TILECONV_INLINE void put_taps(Tap* to, Integers<T> value) const {
+  return __builtin_convertvector(read<Vector<Tap, kLanes<T>>>(from), Integers<T>);
+}
+
+template <class T, class Tap>
+TILECONV_INLINE void store_taps(AllLanes<T> /*lanes*/, Tap* to, Integers<T> taps) {
 #if defined(TILECONV_AVX2)
-    if constexpr (!kPartial && sizeof(Tap) == 1 && sizeof(T) == sizeof(float)) {
-      const auto words = __builtin_bit_cast(__m256i, value);
-      const __m128i halves =
-          _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-      return _mm_storeu_si64(to, _mm_packus_epi16(halves, halves));
-    }
-#endif
-    const auto taps = __builtin_convertvector(value, Vector<Tap, kLanes<T>>);
-    __builtin_memcpy(to, &taps, kPartial ? count * sizeof(Tap) : sizeof(taps));
+  if constexpr (sizeof(Tap) == 1 && sizeof(T) == sizeof(float)) {
+    const auto words = __builtin_bit_cast(__m256i, taps);
+    const __m128i halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    return _mm_storeu_si64(to, _mm_packus_epi16(halves, halves));
   }
-};
+#endif
+  write(to, __builtin_convertvector(taps, Vector<Tap, kLanes<T>>));
+}
+
+template <class T, class Tap>
+TILECONV_INLINE void store_taps(FirstLanes<T> lanes, Tap* to, Integers<T> taps) {
+  for (Index lane = 0; lane < lanes.count; ++lane) to[lane] = static_cast<Tap>(taps[lane]);
+}
+
+// A window jumps back and forth within its rows, which hides their order from the hardware.
+template <int kVectors, class T>
+TILECONV_INLINE void prefetch_further_on(const T* first) {
+  constexpr Index kDistance = 2048 / sizeof(T);
+  TILECONV_UNROLL
+  for (Index at = 0; at < Index{kVectors} * kLanes<T>; at += kCacheLine / sizeof(T))
+    prefetch(first, kDistance + at);
+}
 
 // Each rule makes kCount vectors of one position of the result, from `channel` on.
 template <class T, class Tap>
@@ -75,9 +74,10 @@ struct Maximum {
       Index at = from->source + window.first * row.source_stride;
       Integers<T> tap = splat_tap<T>(from->tap + window.tap);
       for (Index i = 0; i < window.count; ++i, at += row.step * row.source_stride, tap += 1) {
+        prefetch_further_on<kCount>(source + at);
         TILECONV_UNROLL
         for (int v = 0; v < kCount; ++v) {
-          const Vector<T> value = lanes.get(source + at + v * kLanes<T>);
+          const Vector<T> value = lanes.load(source + at + v * kLanes<T>);
           // NOLINTNEXTLINE(misc-redundant-expression): true of NaN.
           const Integers<T> wins = (value > best[v]) | (value != value);
           best[v] = wins < 0 ? value : best[v];
@@ -88,7 +88,7 @@ struct Maximum {
     if (row.taps == nullptr) return;
     Tap* const to = static_cast<Tap*>(row.taps) + position * row.channels + channel;
     TILECONV_UNROLL
-    for (int v = 0; v < kCount; ++v) lanes.put_taps(to + v * kLanes<T>, taps[v]);
+    for (int v = 0; v < kCount; ++v) store_taps(lanes, to + v * kLanes<T>, taps[v]);
   }
 };
 
@@ -108,8 +108,8 @@ struct MaximumGradient {
         const Integers<T> tap = splat_tap<T>(from->tap + window.tap + i * row.tap_step);
         TILECONV_UNROLL
         for (int v = 0; v < kCount; ++v) {
-          const Vector<T> value = lanes.get(source + from->source + v * kLanes<T>);
-          sums[v] += lanes.get_taps(taps + from->taps + v * kLanes<T>) == tap ? value : Vector<T>{};
+          const Vector<T> value = lanes.load(source + from->source + v * kLanes<T>);
+          sums[v] += load_taps<T>(taps + from->taps + v * kLanes<T>) == tap ? value : Vector<T>{};
         }
       }
     }
@@ -129,9 +129,10 @@ struct Average {
       Vector<T> of_row[kCount] = {};  // Rounding errors grow with the length of a sum.
       for (Index at = window.first; at < window.first + window.count; ++at) {
         const T share = kGradient ? static_cast<T>(from->share * row.factors[at]) : 1;
+        if (!kGradient) prefetch_further_on<kCount>(source + at * row.source_stride);
         TILECONV_UNROLL
         for (int v = 0; v < kCount; ++v)
-          of_row[v] += lanes.get(source + at * row.source_stride + v * kLanes<T>) * share;
+          of_row[v] += lanes.load(source + at * row.source_stride + v * kLanes<T>) * share;
       }
       TILECONV_UNROLL
       for (int v = 0; v < kCount; ++v) sums[v] += of_row[v];
@@ -144,14 +145,14 @@ struct Average {
   }
 };
 
-template <class T, class Rule, int kCount, bool kPartial = false>
-TILECONV_INLINE void gather_vectors(const PoolRow& row, Index position, Index channel) {
-  const Lanes<T, kPartial> lanes{row.channels};
+template <class T, class Rule, int kCount>
+TILECONV_INLINE void gather_vectors(const PoolRow& row, Index position, Index channel, auto lanes) {
   Vector<T> values[kCount] = {};
   Rule::gather(row, position, channel, lanes, values);
   T* const to = static_cast<T*>(row.result) + position * row.result_stride + channel;
+  prefetch_further_on<kCount>(to);
   TILECONV_UNROLL
-  for (int v = 0; v < kCount; ++v) lanes.put(to + v * kLanes<T>, values[v]);
+  for (int v = 0; v < kCount; ++v) lanes.store(to + v * kLanes<T>, values[v]);
 }
 
 // The last vectors of a position may overlap those before them, and write the same values again.
@@ -161,12 +162,13 @@ void gather_row(const PoolRow& given) {
   const PoolRow row = given;  // No store can change a copy.
   if constexpr (kCount == 0) {
     for (Index position = 0; position < row.positions; ++position)
-      gather_vectors<T, Rule, 1, true>(row, position, 0);
+      gather_vectors<T, Rule, 1>(row, position, 0, FirstLanes<T>{row.channels});
   } else {
     if (row.channels < kChannels) return gather_row<T, Rule, kCount / 2>(given);
     for (Index position = 0; position < row.positions; ++position) {
       for (Index channel = 0; channel < row.channels; channel += kChannels)
-        gather_vectors<T, Rule, kCount>(row, position, smaller(channel, row.channels - kChannels));
+        gather_vectors<T, Rule, kCount>(row, position, smaller(channel, row.channels - kChannels),
+                                        AllLanes<T>{});
     }
   }
 }
@@ -198,16 +200,19 @@ void sum_each_row(const Summands& summands, double* sums) {
 }
 
 template <class T, int kCount, bool kPartial, class Stored>
-TILECONV_INLINE void add_columns(const Stored* from, Index rows, Index stride,
-                                 Lanes<T, kPartial> lanes, double* sums) {
+TILECONV_INLINE void add_columns(const Stored* from, Index rows, Index stride, Index columns,
+                                 double* sums) {
   Vector<T> chains[kCount] = {};
   for (Index row = 0; row < rows; ++row) {
     TILECONV_UNROLL
-    for (int v = 0; v < kCount; ++v) chains[v] += lanes.get(from + row * stride + v * kLanes<T>);
+    for (int v = 0; v < kCount; ++v) {
+      const Stored* const at = from + row * stride + v * kLanes<T>;
+      chains[v] += kPartial ? load_first(at, columns) : load(at);
+    }
   }
   T totals[kCount * kLanes<T>];
   __builtin_memcpy(totals, chains, sizeof(totals));
-  for (Index i = 0; i < (kPartial ? lanes.count : kCount * kLanes<T>); ++i) sums[i] += totals[i];
+  for (Index i = 0; i < columns; ++i) sums[i] += totals[i];
 }
 
 template <class T, class Stored>
@@ -220,10 +225,10 @@ void sum_each_column(const Summands& summands, double* sums) {
     const Index rows = smaller(kRunTerms, summands.rows - row);
     Index at = 0;
     for (; at + kRound <= columns; at += kRound)
-      add_columns<T, kChains, false>(from + at, rows, stride, {}, sums + at);
+      add_columns<T, kChains, false>(from + at, rows, stride, kRound, sums + at);
     for (; at + kLanes<T> <= columns; at += kLanes<T>)
-      add_columns<T, 1, false>(from + at, rows, stride, {}, sums + at);
-    if (at < columns) add_columns<T, 1, true>(from + at, rows, stride, {columns - at}, sums + at);
+      add_columns<T, 1, false>(from + at, rows, stride, kLanes<T>, sums + at);
+    if (at < columns) add_columns<T, 1, true>(from + at, rows, stride, columns - at, sums + at);
   }
 }
 
