@@ -1,65 +1,106 @@
-"""Times a whole training step of transformers' image models after `convert`, beside stock PyTorch.
+"""Times a float32 training step with SGD of whole networks: `tileconv.compile` beside stock.
 
-The models have random weights, so nothing is downloaded. The two sides take turns, each in a
-process of its own. In one process they would share a heap, and stock's tensors would land in the
-huge pages that ours asked for.
+Stock is the faster of eager PyTorch and Inductor, both in channels_last. Ours is the model as it
+is written, after `compile`, and after `convert` for comparison. The sides take turns, each in a
+process of its own, where glibc keeps freed memory in huge pages: page faults favour nobody.
 
-Peak memory is the largest resident size of a fresh process that takes two steps. glibc is told to
-give freed tensors back at once: otherwise the holes in its heap add up to a fifth to either side,
-and differ from run to run.
+"saved" is what a forward pass keeps for backward, as a share of eager stock's. Each storage counts
+once, and parameters don't count. "first step" is how much longer that takes than the later ones.
+
+Inductor compiles for minutes at first, and then finds its code in torch's cache on disk.
 """
 
 import argparse
 import functools
+import statistics
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import transformers
+from torch import Tensor
+from torch.nn import Module
 
 import tileconv
 from layer_table import LAYOUTS
-from processes import fresh_process
-from timing import describe_machine, median_times
+from networks import NETWORKS, SUITES
+from processes import STEADY_HEAP, fresh_process, wait_until_idle
+from selection import positive
+from timing import describe_machine
 
-CLASSES = 1000
-TARGETS = {"resnet18": 1.6, "resnet50": 1.3, "mobilenetv2": 1.25}
-Side = tuple[str, str, int, bool]  # The arguments of make_step.
-
-
-def make_model(name: str) -> torch.nn.Module:
-    if name == "mobilenetv2":
-        config = transformers.MobileNetV2Config(num_labels=CLASSES)
-        return transformers.MobileNetV2ForImageClassification(config)
-    basic = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    config = transformers.ResNetConfig(num_labels=CLASSES, **(basic if name == "resnet18" else {}))
-    return transformers.ResNetForImageClassification(config)
+STOCK_SIDES = ("eager", "inductor")
+SIDES = (*STOCK_SIDES, "convert", "compile")
+OTHER_SPELLINGS = {"mobilenetv2": "mobilenet_v2"}
+LEAST_MEAN_SPEED_OF_OTHERS = 1.7
 
 
-@functools.cache
-def make_step(name: str, layout: str, batch: int, converted: bool) -> Callable[[], None]:
-    torch.manual_seed(0)
-    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
-    model = make_model(name).to(memory_format=memory_format).train()
-    if converted:
-        tileconv.convert(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    images = torch.randn(batch, 3, 224, 224).to(memory_format=memory_format)
-    labels = torch.randint(CLASSES, (batch,))
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(pixel_values=images, labels=labels).loss.backward()
-        optimizer.step()
-
-    return step
+@dataclass(frozen=True)
+class Side:
+    model: str
+    name: str
+    layout: str
+    batch: int
 
 
-def take_step(side: Side) -> None:
-    make_step(*side)()
+@dataclass(frozen=True)
+class Figures:
+    seconds: float
+    first_seconds: float
+    saved_bytes: int | None
 
 
-def peak_megabytes(side: Side) -> float:
+class Training:
+    def __init__(self, side: Side) -> None:
+        torch.manual_seed(0)
+        network = NETWORKS[side.model]
+        self.model = network.make(side.model).train()
+        images = torch.randn(side.batch, 3, network.side, network.side)
+        if side.layout == "channels_last":
+            self.model.to(memory_format=torch.channels_last)
+            images = images.to(memory_format=torch.channels_last)
+        if side.name == "inductor":
+            self.model = torch.compile(self.model)
+        elif side.name != "eager":
+            getattr(tileconv, side.name)(self.model)
+        self.loss = network.task(self.model, images)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
+
+
+training_of = functools.cache(Training)
+
+
+def take_step(side: Side) -> float:
+    training = training_of(side)
+    start = time.perf_counter()
+    training.optimizer.zero_grad()
+    training.loss().backward()
+    training.optimizer.step()
+    seconds = time.perf_counter() - start
+    wait_until_idle()
+    return seconds
+
+
+def bytes_saved(model: Module, forward: Callable[[], Tensor]) -> int:
+    storages = {}  # Holding them keeps their addresses apart.
+
+    def pack(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def bytes_saved_by(side: Side) -> int:
+    return bytes_saved(training_of(side).model, training_of(side).loss)
+
+
+def peak_mebibytes(side: Side) -> float:
     for _ in range(2):
         take_step(side)
     # Not getrusage, whose peak a child inherits from its parent.
@@ -67,42 +108,112 @@ def peak_megabytes(side: Side) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def step_times(stock: Side, ours: Side, rounds: int, one_process: bool) -> list[float]:
-    with fresh_process() as first, fresh_process() as second:
-        steps = [
-            lambda: first.submit(take_step, stock).result(),
-            lambda: (first if one_process else second).submit(take_step, ours).result(),
-        ]
-        return median_times(steps, rounds, 0)
-
-
 def measure_peak(side: Side, default_malloc: bool) -> float:
+    """glibc gives freed tensors back at once, or the holes in its heap would add up to a fifth."""
     settings = {} if default_malloc else {"MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
     with fresh_process(settings) as process:
-        return process.submit(peak_megabytes, side).result()
+        return process.submit(peak_mebibytes, side).result()
+
+
+def measure(sides: list[Side], options: argparse.Namespace) -> dict[str, Figures]:
+    with ExitStack() as running:
+        heap = {} if options.default_malloc else STEADY_HEAP
+        count = 1 if options.one_process else len(sides)
+        processes = [running.enter_context(fresh_process(heap)) for _ in range(count)]
+
+        def ask(question: Callable[[Side], float], side: Side) -> float:
+            return processes[sides.index(side) % count].submit(question, side).result()
+
+        # No first step is timed while another side is still importing.
+        for process in processes:
+            process.submit(wait_until_idle).result()
+        # The second round is not timed either: the heap still grows in it.
+        first, _, *rounds = (
+            {side: ask(take_step, side) for side in sides} for _ in range(2 + options.rounds)
+        )
+        counts_bytes = [] if options.no_memory else ["eager", "convert", "compile"]
+        return {
+            side.name: Figures(
+                statistics.median(turns[side] for turns in rounds),
+                first[side],
+                int(ask(bytes_saved_by, side)) if side.name in counts_bytes else None,
+            )
+            for side in sides
+        }
+
+
+def speed_of(name: str, figures: dict[str, Figures]) -> float | None:
+    stock = [figures[side].seconds for side in STOCK_SIDES if side in figures]
+    return min(stock) / figures[name].seconds if stock and name in figures else None
+
+
+def aim(target: float | None, is_met: Callable[[float], bool]) -> str:
+    return "" if target is None else f" (target {target:g}{'' if is_met(target) else ', MISSED'})"
+
+
+def describe(side: Side, figures: dict[str, Figures]) -> str:
+    network, own = NETWORKS[side.model], figures[side.name]
+    has_targets = side.name == "compile" and side.batch == network.batch
+    parts = [f"{own.seconds * 1e3:6.0f} ms"]
+    if side.name not in STOCK_SIDES and (speed := speed_of(side.name, figures)):
+        least = network.least_speed if has_targets else None
+        parts.append(f"{speed:.2f}×" + aim(least, lambda target: speed >= target))
+    if own.saved_bytes is not None:
+        parts.append(f"saved {own.saved_bytes / 2**20:.0f} MiB")
+        if side.name != "eager" and "eager" in figures:
+            share = own.saved_bytes / figures["eager"].saved_bytes
+            most = network.most_saved if has_targets else None
+            parts[-1] += f" = {share:.2f}" + aim(most, lambda target: share <= target)
+    if side.name in ("inductor", "compile"):
+        parts.append(f"first step {own.first_seconds - own.seconds:+.1f} s")
+    if side.name == "compile" and own.seconds > figures.get("convert", own).seconds:
+        parts.append("SLOWER THAN convert")
+    return f"  {side.name:9}" + ", ".join(parts)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--suite", choices=SUITES, default="headline")
+    add("--model", nargs="+", choices=[*NETWORKS, *OTHER_SPELLINGS], help="instead of a suite")
+    add("--sides", nargs="+", choices=SIDES, default=SIDES, help="only these")
+    add("--layout", choices=LAYOUTS, help="of all sides")
+    add("--batch", type=positive, help="instead of each model's own")
+    add("--rounds", type=positive, default=9, help="timed steps of each side")
+    add("--no-memory", action="store_true", help="time alone")
+    add("--peak-memory", action="store_true", help="also the resident size of a fresh process")
+    add("--default-malloc", action="store_true", help="leave glibc's settings alone")
+    add("--one-process", action="store_true", help="time all sides in one heap")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=TARGETS, help="only this one")
-    parser.add_argument("--layout", choices=LAYOUTS, help="only this one")
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=15, help="page faults make steps vary")
-    parser.add_argument("--no-memory", action="store_true", help="time alone")
-    parser.add_argument("--default-malloc", action="store_true", help="count those holes too")
-    parser.add_argument("--one-process", action="store_true", help="time both sides in one heap")
-    options = parser.parse_args()
+    options = parse_arguments()
     print(describe_machine())
-    for name in [options.model] if options.model else TARGETS:
-        for layout in [options.layout] if options.layout else LAYOUTS:
-            both = [(name, layout, options.batch, converted) for converted in (False, True)]
-            stock, ours = step_times(both[0], both[1], options.rounds, options.one_process)
-            line = f"{name:12}{layout:14} stock {stock * 1e3:5.0f} ms, ours {ours * 1e3:5.0f} ms: "
-            line += f"{stock / ours:.2f}× (target {TARGETS[name]:g}×)"
-            if not options.no_memory:
-                peaks = [measure_peak(side, options.default_malloc) for side in both]
-                line += f"; peak memory: stock {peaks[0]:.0f} MiB, ours {peaks[1]:.0f} MiB"
+    speeds = {}
+    for spelling in options.model or SUITES[options.suite]:
+        model = OTHER_SPELLINGS.get(spelling, spelling)
+        batch = options.batch or NETWORKS[model].batch
+        sides = [
+            Side(model, name, options.layout or LAYOUTS[name in STOCK_SIDES], batch)
+            for name in SIDES
+            if name in options.sides
+        ]
+        print(f"{model}, {batch} × {NETWORKS[model].side}²", flush=True)
+        figures = measure(sides, options)
+        for side in sides:
+            line = describe(side, figures)
+            if options.peak_memory:
+                line += f", peak {measure_peak(side, options.default_malloc):.0f} MiB"
             print(line, flush=True)
+        if speed := speed_of("compile", figures):
+            speeds[model] = speed
+    if len(speeds) > 1:
+        mean = statistics.geometric_mean(speeds.values())
+        least = LEAST_MEAN_SPEED_OF_OTHERS if speeds.keys() == SUITES["others"].keys() else None
+        print(f"compile, geometric mean: {mean:.2f}×" + aim(least, lambda target: mean >= target))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import builds
 import fit_costs
 import layers
 import many_cores
+import models
 import random_layers
 from layer_table import read_layers, write_layers
 
@@ -50,6 +51,7 @@ def test_each_target_has_rows_in_the_table():
         (many_cores, ["--filter", "(("]),
         (fit_costs, ["--random", "-1"]),
         (builds, ["missing"]),
+        (models, ["--rounds", "0"]),
     ],
 )
 def test_bad_arguments_are_named(script, arguments, monkeypatch, capsys):
@@ -58,3 +60,27 @@ def test_bad_arguments_are_named(script, arguments, monkeypatch, capsys):
         script.main()
     error = capsys.readouterr().err.splitlines()[-1]
     assert all(argument in error for argument in arguments)
+
+
+def test_saved_bytes_count_each_storage_once_and_no_parameter():
+    layer, input = torch.nn.Linear(8, 4), torch.randn(5, 8, requires_grad=True)
+
+    def forward():
+        hidden = layer(input).relu()  # It saves the input, the weight and its result.
+        return hidden[:2] * hidden[2:4]
+
+    assert models.bytes_saved(layer, forward) == 4 * (5 * 8 + 5 * 4)
+
+
+def test_a_model_is_held_to_the_faster_stock_side_and_to_eagers_bytes():
+    figures = {
+        "eager": models.Figures(1.0, 1.0, 100 * 2**20),
+        "inductor": models.Figures(0.8, 9.0, None),
+        "convert": models.Figures(0.3, 0.3, 100 * 2**20),
+        "compile": models.Figures(0.4, 3.4, 60 * 2**20),
+    }
+    line = models.describe(models.Side("resnet18", "compile", "contiguous", 16), figures)
+    assert line.endswith(
+        "400 ms, 2.00× (target 2.1, MISSED), saved 60 MiB = 0.60 (target 0.7), "
+        "first step +3.0 s, SLOWER THAN convert"
+    )
