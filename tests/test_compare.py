@@ -40,31 +40,48 @@ def seed_all():
         seed(1)
 
 
-@pytest.mark.parametrize("converted", [False, True])
-def test_compare_reports_each_layer_and_changes_nothing(device, converted, capsys):
+@pytest.mark.parametrize("prepare", [tileconv.revert, tileconv.convert, tileconv.compile])
+def test_compare_reports_each_layer_and_changes_nothing(device, prepare, capsys):
     model, input = Restless().to(device), images(device=device)
     model(input, 1.0)  # Leaves a computed weight, which deepcopy refuses.
-    if converted:
-        tileconv.convert(model)
+    forward = prepare(model).forward
     before = copy.deepcopy([model.state_dict(), input]), [type(m) for m in model.modules()]
     seed_all()
     draws = random_draws()
     seed_all()
 
-    result = tileconv.compare(model, input, 2.0)
+    result = tileconv.compare(model, input, gain=2.0)
 
     assert random_draws() == draws
     torch.testing.assert_close([model.state_dict(), input], before[0], rtol=0, atol=0)
     assert [type(module) for module in model.modules()] == before[1]
+    assert model.forward == forward
     assert all(parameter.grad is None for parameter in model.parameters())
     names = ["first 2x3x10x12", "twice 2x4x8x10", "twice 2x4x16x20"]
     assert [row.name for row in result.layers] == names
     assert all("direct" in row.algorithm for row in result.layers)
-    for row in *result.layers, result.step:
+    for row in *result.layers, result.step, result.compiled_step:
         assert min(row.stock_seconds, row.our_seconds) > 0
         assert row.difference < 1e-4
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split("  ")[0] for line in lines[1:]] == [*names, "whole step"]
+    steps = ["whole step", "whole step, compiled"]
+    assert [line.split("  ")[0] for line in lines[1:]] == [*names, *steps]
+
+
+def test_compare_groups_equal_layers_and_compiles_the_last_row(capsys):
+    def layer(**settings):
+        return nn.Conv2d(3, 3, 3, padding="same", **settings)
+
+    odd_ones = [layer(dilation=2), layer(bias=False), layer().requires_grad_(False), layer()]
+    odd_ones[-1].register_forward_hook(lambda module, input, output: 2 * output)
+    direct = tileconv.convert(layer(), "direct")
+    model = nn.Sequential(layer(), layer(), *odd_ones, direct, layer(), nn.MaxPool2d(2), layer())
+    results = []
+    seen = _C.observe(lambda: results.append(tileconv.compare(model, images().requires_grad_())))
+    counts = {row.name.split()[0]: row.count for row in results[0].layers}
+    assert counts == {"0": 3, "2": 1, "3": 1, "4": 1, "5": 1, "6": 1, "9": 1}
+    assert "0 2x3x10x12 and 2 like it" in capsys.readouterr().out
+    assert "pool gradient" in seen.notes
 
 
 def test_compare_shows_a_real_difference():

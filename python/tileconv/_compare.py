@@ -5,9 +5,9 @@ import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tileconv import _C
+from tileconv._compiler.model import compile, compiled_forward
 from tileconv._convert import convert_layers, named_modules, revert
 from tileconv._enable import Scope
 from tileconv._explain import PASSES
 
-# Each row takes turns between the two sides until it has spent this long, within these counts.
+# Each row takes turns between its sides until it has spent this long, within these counts.
 _SECONDS_A_ROW = 0.2
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 
@@ -37,25 +38,27 @@ class Row:
     our_seconds: float
     algorithm: str
     difference: float
+    count: int = 1  # The equal layers that the row stands for. Its times are those of one.
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     layers: list[Row]
     step: Row
+    compiled_step: Row
 
     def __str__(self) -> str:
         cells = [["layer and input", "algorithm", "stock ms", "our ms", "speed-up", "difference"]]
         cells += [
             [
-                row.name,
+                row.name + (f" and {row.count - 1} like it" if row.count > 1 else ""),
                 row.algorithm,
                 f"{row.stock_seconds * 1e3:.3f}",
                 f"{row.our_seconds * 1e3:.3f}",
                 f"{row.stock_seconds / row.our_seconds:.2f}x",
                 f"{row.difference:.1e}",
             ]
-            for row in [*self.layers, self.step]
+            for row in [*self.layers, self.step, self.compiled_step]
         ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         formats = [f"{{:{side}{width}}}" for side, width in zip("<<>>>>", widths, strict=True)]
@@ -134,37 +137,72 @@ def _difference(stock: Sequence[Tensor], ours: Sequence[Tensor]) -> float:
 
 
 def _measure(
-    name: str, algorithm: str, sides: list[Module], inputs: _Inputs, rewind: Callable[[], None]
-) -> Row:
+    stock: Module, ours: dict[str, Module], inputs: _Inputs, rewind: Callable[[], None]
+) -> list[Row]:
+    """A row for each of `ours`, by its name."""
+
     def step(module: Module) -> tuple[float, list[Tensor], Sequence[Tensor]]:
-        rewind()  # So that both sides drop out the same units, and get the same upstream gradient.
+        rewind()  # So that all sides drop out the same units, and get the same upstream gradient.
         return _step(module, inputs)
 
-    stock, ours = (step(module)[1:] for module in sides)  # This also warms both up.
-    difference = float(np.max(list(map(_difference, stock, ours))))
-    del stock, ours
+    expected = step(stock)[1:]  # These steps also warm the sides up.
+    differences = [
+        float(np.max(list(map(_difference, expected, step(module)[1:]))))
+        for module in ours.values()
+    ]
+    del expected
     rounds: list[list[float]] = []
     while len(rounds) < (_MOST_ROUNDS if np.sum(rounds) < _SECONDS_A_ROW else _FEWEST_ROUNDS):
-        rounds.append([step(module)[0] for module in sides])
-    stock_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
-    return Row(name, stock_seconds, our_seconds, algorithm, difference)
+        rounds.append([step(module)[0] for module in (stock, *ours.values())])
+    stock_seconds, *our_seconds = map(statistics.median, zip(*rounds, strict=True))
+    return [
+        Row(name, stock_seconds, seconds, "", difference)
+        for name, seconds, difference in zip(ours, our_seconds, differences, strict=True)
+    ]
 
 
-def _convolution_inputs(model: Module, inputs: _Inputs) -> dict[tuple[str, str], _Inputs]:
-    """What each convolution is called with: once for each of its names and input shapes."""
-    calls: dict[tuple[str, str], _Inputs] = {}
+def _likeness(layer: Module, inputs: _Inputs) -> tuple[type, str]:
+    """Equal for calls that do the same work. A layer with hooks is like no other."""
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            strides = value.stride() if value.layout == torch.strided else value.layout
+            return value.shape, strides, value.dtype, value.device, value.requires_grad
+        return value
+
+    # The layer's attributes hold its settings, its parameters and its hooks, each under a number.
+    return type(layer), repr(tree_map(outline, (vars(layer), inputs)))
+
+
+@dataclass
+class _Group:
+    """Equal calls of convolutions. The first is timed."""
+
+    inputs: _Inputs
+    names: list[str]
+
+
+def _group_calls(model: Module, inputs: _Inputs, algorithms: dict[str, Any]) -> list[_Group]:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _ConvNd)}
+    calls: dict[tuple[str, torch.Size], _Inputs] = {}
 
     def record(name: str, module: Module, arguments: Any, keywords: Any) -> None:
-        shape = "x".join(map(str, _tensors_in((arguments, keywords))[0].shape))
+        shape = _tensors_in((arguments, keywords))[0].shape
         calls.setdefault((name, shape), _fresh((arguments, keywords)))
 
-    for name, module in model.named_modules():
-        if isinstance(module, _ConvNd):
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
             hook = functools.partial(record, name)
-            module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-    arguments, keywords = _fresh(inputs)
-    model(*arguments, **keywords)
-    return calls
+            hooks.enter_context(
+                layer.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+            )
+        arguments, keywords = _fresh(inputs)
+        model(*arguments, **keywords)
+    groups: dict[Hashable, _Group] = {}
+    for (name, _), given in calls.items():
+        likeness = _likeness(layers[name], given), algorithms.get(name)
+        groups.setdefault(likeness, _Group(given, [])).names.append(name)
+    return list(groups.values())
 
 
 class _Families(TorchDispatchMode):
@@ -187,33 +225,44 @@ def _algorithm_of(layer: Module, inputs: _Inputs) -> str:
     return "+".join(dict.fromkeys(families.names)) or "left alone"
 
 
-def compare(model: Module, *inputs: Any) -> Comparison:
+def _measure_group(group: _Group, stock: Module, ours: Module, rewind: Callable[[], None]) -> Row:
+    name, shape = group.names[0], "x".join(map(str, _tensors_in(group.inputs)[0].shape))
+    layer = ours.get_submodule(name)
+    algorithm = _algorithm_of(layer, group.inputs)
+    sides = {f"{name} {shape}".strip(): layer}
+    [row] = _measure(stock.get_submodule(name), sides, group.inputs, rewind)
+    return replace(row, algorithm=algorithm, count=len(group.names))
+
+
+def compare(model: Module, *inputs: Any, **keywords: Any) -> Comparison:
     """Prints the time of a step on stock PyTorch and on tileconv: by convolution, and in all.
 
-    A step is `model(*inputs)` and, unless gradients are off, a backward pass. The difference is the
-    largest one in the outputs or the gradients, as a share of their largest value. It works on
-    copies, so the model, converted or not, and the random state stay as they were. `enable` is
-    suspended meanwhile.
+    A step is `model(*inputs, **keywords)` and, unless gradients are off, a backward pass. The whole
+    step is timed after `convert` and after `compile`. Equal layers with equal inputs share a row.
+    The difference is the largest one in the outputs or the gradients, as a share of their largest
+    value. It works on copies, so the model, whatever was done to it, and the random state stay as
+    they were. `enable` is suspended meanwhile.
 
-    The result holds the same figures: `step` and each of `layers` have `name`, `stock_seconds`,
-    `our_seconds`, `algorithm` and `difference`.
+    The result holds the same figures: `step`, `compiled_step` and each of `layers` have `name`,
+    `stock_seconds`, `our_seconds`, `algorithm`, `difference` and `count`.
     """
     chosen = {name: vars(module).get("algorithm") for name, module in named_modules(model)}
+    given = inputs, keywords
     rewind = _random_state_restorer()
     with ExitStack() as on_leaving:
         on_leaving.callback(rewind)
-        on_leaving.enter_context(Scope(None))  # Under `enable`, both sides would be ours.
-        calls = _convolution_inputs(revert(_copy_of(model)), (inputs, {}))
-        stock, ours = revert(_copy_of(model)), convert_layers(_copy_of(model))
+        on_leaving.enter_context(Scope(None))  # Under `enable`, all sides would be ours.
+        stock = revert(_copy_of(model))
+        groups = _group_calls(_copy_of(stock), given, chosen)
+        ours = convert_layers(_copy_of(stock))
         for name, module in named_modules(ours):
             if chosen[name] is not None:
                 vars(module)["algorithm"] = chosen[name]
-        step = _measure("whole step", "", [stock, ours], (inputs, {}), rewind)
-        layers = []
-        for (name, shape), given in calls.items():
-            sides = [stock.get_submodule(name), ours.get_submodule(name)]
-            algorithm = _algorithm_of(sides[1], given)
-            layers.append(_measure(f"{name} {shape}".strip(), algorithm, sides, given, rewind))
-    comparison = Comparison(layers, step)
+        earlier = compiled_forward(model)
+        compiled = compile(_copy_of(ours), earlier.algorithm if earlier else "auto")
+        wholes = {"whole step": ours, "whole step, compiled": compiled}
+        steps = _measure(stock, wholes, given, rewind)
+        layers = [_measure_group(group, stock, ours, rewind) for group in groups]
+    comparison = Comparison(layers, *steps)
     print(comparison)
     return comparison
