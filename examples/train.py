@@ -53,7 +53,7 @@ def conv_norm(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Module:
 
 
 def make_resnet(images: Images, width: int) -> nn.Module:
-    """Stock PyTorch: `tileconv.convert` is the only change that a model needs."""
+    """Stock PyTorch: `tileconv.compile` is the only change that a model needs."""
     model = nn.Sequential(
         conv_norm(images.pixels.shape[1], width, 3, 1),
         nn.ReLU(),
@@ -111,7 +111,7 @@ class Run:
     ) -> None:
         self.name, self.images, self.checkpoint, self.options = name, images, checkpoint, options
         torch.manual_seed(options.seed)
-        self.model = tileconv.convert(make_resnet(images, options.width))
+        self.model = tileconv.compile(make_resnet(images, options.width))
         self.optimizer = make_optimizer(self.model)
         self.scheduler = tileconv.MultiplicativeLR(
             self.optimizer, lambda epoch: 1.0 if epoch < options.epochs / 2 else 0.5
@@ -194,7 +194,7 @@ class Run:
 def report_step_times(images: Images, options: argparse.Namespace) -> None:
     """The two models take turns, so that other load on the machine slows both alike."""
     models = [
-        tileconv.convert(make_resnet(images, options.width)),
+        tileconv.compile(make_resnet(images, options.width)),
         make_resnet(images, options.width),
     ]
     optimizers = [make_optimizer(model) for model in models]

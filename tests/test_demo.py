@@ -17,7 +17,8 @@ from launching import ENVIRONMENT, PYTHON, TWO_RANKS, output_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TRAIN = EXAMPLES / "train.py"
-SMALL = ["--image-size=8", "--width=4", "--batch-size=4", "--epoch-size=101", "--epochs=4"]
+# With fewer channels than a vector has, stock torch's strided 1×1 layer can corrupt the heap.
+SMALL = ["--image-size=8", "--width=16", "--batch-size=4", "--epoch-size=101", "--epochs=4"]
 
 
 @pytest.fixture
@@ -48,9 +49,14 @@ def is_in_mid_epoch(path):
     return run is not None and run["rates"] and 0 < run["consumed"] < 60
 
 
-def test_a_killed_run_resumes_to_the_same_bits(folder, tmp_path):
+def on_threads(count):
+    """MKL would keep torch to the number of cores."""
+    return ["env", f"OMP_NUM_THREADS={count}", "MKL_DYNAMIC=FALSE", "OMP_WAIT_POLICY=passive"]
+
+
+def test_a_killed_run_resumes_to_the_same_bits_on_other_threads(folder, tmp_path):
     command = [*PYTHON, TRAIN, *SMALL, "--data", folder, "--checkpoint-every=1", "--output"]
-    output = output_of(*command, tmp_path / "unbroken")
+    output = output_of(*on_threads(1), *command, tmp_path / "unbroken")
     assert accuracy_in(output) == 100
     assert re.search(r"tileconv [\d.]+ ms, stock PyTorch [\d.]+ ms", output)
     with Image.open(tmp_path / "unbroken/training.png") as plot:
@@ -58,7 +64,7 @@ def test_a_killed_run_resumes_to_the_same_bits(folder, tmp_path):
 
     # Freezing it at many moments also shows that the checkpoint is never half written.
     path = tmp_path / "killed/checkpoint.pt"
-    with subprocess.Popen([*command, path.parent], env=ENVIRONMENT) as process:
+    with subprocess.Popen([*on_threads(2), *command, path.parent], env=ENVIRONMENT) as process:
         try:
             while not is_in_mid_epoch(path):
                 assert process.poll() is None
@@ -67,7 +73,8 @@ def test_a_killed_run_resumes_to_the_same_bits(folder, tmp_path):
                 process.send_signal(signal.SIGSTOP)
         finally:
             process.kill()
-    output = output_of(*command, path.parent, "--resume")
+    output = output_of(*on_threads(3), *command, path.parent, "--resume")
+    assert "(threads: 3)" in output
     assert re.search(r"Resuming 'balanced' after [123] epochs and [1-9]\d* samples", output)
 
     unbroken, resumed = torch.load(tmp_path / "unbroken/checkpoint.pt"), torch.load(path)

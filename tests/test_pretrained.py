@@ -1,4 +1,4 @@
-"""Pretrained models from Hugging Face, converted as a user would. Run `make test-pretrained`."""
+"""Pretrained models from Hugging Face, converted or compiled. Run `make test-pretrained`."""
 
 import copy
 
@@ -81,3 +81,25 @@ def test_predictions_gradients_and_fine_tuning(load):
     assert losses[-1] < losses[0]
     assert losses == pytest.approx(fine_tuning_losses(stock, batch), rel=1e-2)
     stock.load_state_dict(ours.state_dict())
+
+
+@pytest.mark.filterwarnings("error:tileconv")
+@pytest.mark.parametrize("training", [True, False], ids=["training", "frozen norms"])
+def test_a_compiled_resnet_fine_tunes_as_stock_does(training):
+    import transformers
+
+    stock, batch = resnet(transformers)
+    ours = tileconv.compile(copy.deepcopy(stock.train(training)))
+    gradients(ours, batch), gradients(stock, batch)  # Capturing runs torch's operators, on fakes.
+    with running_only_ours("tileconv::_norm", "tileconv::_max_pool", "tileconv::_linear"):
+        output, gradient = gradients(ours, batch)
+    stock_output, stock_gradient = gradients(stock, batch)
+    assert torch.equal(output.logits.argmax(-1), stock_output.logits.argmax(-1))
+    assert relative_error(output.logits, stock_output.logits) < 1e-4
+    assert relative_error(gradient, stock_gradient) < 1e-2
+
+    losses = fine_tuning_losses(ours, batch)
+    assert losses[-1] < losses[0]
+    assert losses == pytest.approx(fine_tuning_losses(stock, batch), rel=1e-2)
+    for (name, buffer), expected in zip(ours.named_buffers(), stock.buffers(), strict=True):
+        assert relative_error(buffer.double() + 1, expected.double() + 1) < 1e-2, name
