@@ -63,10 +63,9 @@ class StencilCorrelate::Worker {
     Prefetch* const prefetch =
         queue_.spread_over(plan_.tiling_.fmas_of(portion, prologue_ != nullptr));
 
-    const Tile input =
-        prologue_ != nullptr
-            ? input_.load(*prologue_, views_.input, portion, scratch_[kInput], prefetch)
-            : input_.load(views_.input, portion, scratch_[kInput], prefetch);
+    const Tile input = prologue_ != nullptr
+                           ? activated_.load(*prologue_, views_.input, portion, prefetch)
+                           : input_.load(views_.input, portion, scratch_[kInput], prefetch);
     const Tile output = output_.tile(views_.output, portion, scratch_[kOutput]);
     ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
                  {input, weights_, output, bias_, portion.groups.size},
@@ -98,6 +97,7 @@ class StencilCorrelate::Worker {
                          kernels_.dtype};
   const Tile weights_{plan_.weights_, scratch_[kWeights]}, bias_{plan_.bias_, scratch_[kBias]};
   Range loaded_groups_;
+  ActivatedTile activated_{input_, scratch_[kInput]};
   Ribbons ribbons_{job_};
   PrefetchQueue queue_;
 };

@@ -76,9 +76,8 @@ class StencilReduce::Reducer final : public BoxReducer {
     const Portion portion{share.groups, plan_.grid_[box_index]};
     Prefetch* const prefetch = prefetch_next(portion, portion_after(box_index, share));
     const Tile y = plan_.y_.load(y_, portion, scratch_[kY], prefetch);
-    const Tile x = prologue_ != nullptr
-                       ? plan_.x_.load(*prologue_, x_, portion, scratch_[kX], prefetch)
-                       : plan_.x_.load(x_, portion, scratch_[kX], prefetch);
+    const Tile x = prologue_ != nullptr ? activated_.load(*prologue_, x_, portion, prefetch)
+                                        : plan_.x_.load(x_, portion, scratch_[kX], prefetch);
     const Index in_sum = (box_index - share.boxes.begin) % plan_.boxes_in_sum_;
     if (in_sum == 0) zero_elements(sums_.data, sum_elements_);
     ribbons_.run(kernels_.stencils->reduce, plan_.forward_, portion.box,
@@ -156,6 +155,7 @@ class StencilReduce::Reducer final : public BoxReducer {
   const Tile bias_{plan_.box_bias_, sums_.data + sums_.layout.elements};
   const Index sum_elements_ = sums_.layout.elements + bias_.layout.elements;
   const Tile weights_{plan_.weights_, scratch_[kWeights]}, zeros_{plan_.zeros_, scratch_[kZeros]};
+  ActivatedTile activated_{plan_.x_, scratch_[kX]};
   Ribbons ribbons_{job_};
   PrefetchQueue queue_;
 };

@@ -1,6 +1,8 @@
 #include "cpu/depthwise/tiles.h"
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 #include "cpu/depthwise/ribbons.h"
 #include "cpu/driver/cost.h"
@@ -118,17 +120,6 @@ Tile Footprint::load(const View& view, const Portion& portion, Address buffer,
   return result;
 }
 
-Tile Footprint::load(const Prologue& prologue, const View& view, const Portion& portion,
-                     Address buffer, Prefetch* prefetch) const {
-  const Region needed = region(portion);
-  const auto [n, d, h, w] = needed.runs;
-  TileLayout layout(job.blocking(), tensor);
-  const Index row = round_up(portion.groups.size, job.kernels.lanes);
-  layout.stride = {d.count * h.count * w.count * row, h.count * w.count * row, w.count * row, row};
-  prologue.apply(view, needed, buffer, layout.stride, prefetch);
-  return Tile{layout, buffer}.from(0, 0, {-n.at, -d.at, -h.at, -w.at});
-}
-
 void Footprint::store(const View& view, const Portion& portion, const Tile& tile,
                       Prefetch* prefetch) const {
   const Traffic traffic{prefetch, streams(view)};
@@ -161,6 +152,33 @@ void Footprint::prefetch_input(const View& view, const Portion& portion, const P
 void Footprint::prefetch_result(const View& view, const Portion& portion, const Portion& next,
                                 PrefetchQueue& queue) const {
   queue.add(view, region(in_place ? next : portion));
+}
+
+Tile ActivatedTile::load(const Prologue& prologue, const View& view, const Portion& portion,
+                         Prefetch* prefetch) {
+  Region needed = footprint_.region(portion);
+  const auto [n, d, h, w] = needed.runs;
+  TileLayout layout(footprint_.job.blocking(), footprint_.tensor);
+  const Index position = round_up(portion.groups.size, layout.blocking.width),
+              row = w.count * position;
+  layout.stride = {d.count * h.count * row, h.count * row, row, position};
+
+  const Region held = std::exchange(held_, needed);
+  const auto is_held = [&](int a) {
+    return held.runs[a].first == needed.runs[a].first && held.runs[a].count == needed.runs[a].count;
+  };
+  const Index dropped = h.first - held.runs[2].first;
+  const Index kept = std::min(h.count, held.runs[2].count - dropped);
+  Address fresh = buffer_;
+  if (held.groups == needed.groups && is_held(0) && is_held(1) && is_held(kWidth) &&
+      n.count * d.count == 1 && dropped >= 0 && kept > 0) {
+    note("activated rows kept");
+    fresh = buffer_ + kept * row;
+    std::memmove(buffer_.data, (buffer_ + dropped * row).data, fresh.data - buffer_.data);
+    needed.runs[2] = {h.first + kept, h.count - kept};
+  }
+  prologue.apply(view, needed, fresh, layout.stride, prefetch);
+  return Tile{layout, buffer_}.from(0, 0, {-n.at, -d.at, -h.at, -w.at});
 }
 
 bool load_finite_weights(const Kernels& kernels, const View& weights, Range groups,

@@ -27,9 +27,6 @@ struct Footprint {
   Tile tile(const View& view, const Portion& portion, Address buffer) const;
   // Likewise, and fills the buffer.
   Tile load(const View& view, const Portion& portion, Address buffer, Prefetch* prefetch) const;
-  // Likewise, if it takes_prologue(). The buffer then has its groups side by side, as x has.
-  Tile load(const Prologue& prologue, const View& view, const Portion& portion, Address buffer,
-            Prefetch* prefetch) const;
   bool takes_prologue() const {
     return in_place && !job.by_position() && Prologue::suits(job.kernels, tensor);
   }
@@ -46,6 +43,20 @@ struct Footprint {
   TensorLayout tensor;
   bool in_place;
   Coordinates scale{1, 1, 1, 1}, first{}, last{};
+};
+
+// One thread's tile of an x that takes_prologue(). Its groups lie side by side, as in x.
+class ActivatedTile {
+ public:
+  ActivatedTile(const Footprint& footprint, Address buffer)
+      : footprint_(footprint), buffer_(buffer) {}
+  // As Footprint::load. Rows that the last portion had too are not activated again.
+  Tile load(const Prologue& prologue, const View& view, const Portion& portion, Prefetch* prefetch);
+
+ private:
+  const Footprint& footprint_;
+  const Address buffer_;
+  Region held_{};
 };
 
 // False if one of them is NaN or infinite. The tile must have held zeros at first.

@@ -26,6 +26,7 @@ void Prologue::for_each_patch(const View& x, const Region& region, const Coordin
                               Prefetch* prefetch, RunPatch run) const {
   const auto [n, d, h, w] = region.runs;
   Coordinates outer{n.count, d.count, h.count, 1};
+  if (volume(outer) == 0) return;
   Index rows = w.count;
   // Whole rows of the image, and whole images, follow each other without a gap.
   for (int a = kWidth - 1; a >= 0; --a) {
