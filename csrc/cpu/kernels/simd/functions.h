@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cpu/kernels/simd/vector.h"
+#include "cpu/kernels/simd/inlining.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/simd/convert.h"
-
-#define TILECONV_INLINED __attribute__((always_inline))  // For lambdas.
+#include "cpu/kernels/simd/inlining.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 
