@@ -157,7 +157,7 @@ at::Tensor activate(const at::Tensor& input, const at::Tensor& scale, const at::
   // torch multiplies or adds where an operand has another type, or broadcasts in a rare way. So it
   // does for a scale of the full size, where there is nothing to fuse and nothing to sum.
   const std::optional<Index> scale_axis = channel_axis(input, scale);
-  if (!scale_axis || !has_its_type(scale)) {
+  if (!scale_axis || !has_its_type(scale) || (scale.defined() && scale.numel() == input.numel())) {
     const at::Tensor product = in_layout_of(input, input.mul(scale));
     return activates || residual.defined() ? activate(product, {}, residual, activation) : product;
   }
