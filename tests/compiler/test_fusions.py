@@ -18,6 +18,8 @@ from compiled_models import (
 )
 from torch import nn
 
+import tileconv
+
 
 def layers():
     return {"a": conv(), "b": conv(), "norm": nn.BatchNorm2d(4)}
@@ -159,6 +161,21 @@ def test_padding_that_follows_from_the_sizes():
         input = maps(2, 4, height, width)
         assert_same_step(stock, compiled, input)
         assert "aten::pad" not in forward_operators(compiled, input)
+
+
+def test_a_constant_factor_moves_to_the_weights():
+    def function(m, x):
+        shared = 0.5 * m.norm(x).relu().clone().mul_(1.7)
+        read_elsewhere = x * 3
+        first, second = m.a(shared), m.b(shared) * 0.2
+        return first, second, m.a(m.norm(x) * -2), m.a(read_elsewhere), read_elsewhere
+
+    model = Net(function, **layers())
+    check(model)
+    text = tileconv.report(model, maps())
+    assert "1 × constant factor + convolution\n" in text
+    assert "1 × constant factor + convolution + constant factor" in text
+    assert "1 × batch norm + constant factor + convolution" in text
 
 
 def squeeze_and_excite(m, x):

@@ -28,7 +28,7 @@ _DEPENDS_ON_THREADS = {
 }
 _BROADCASTING = {"add", "sub", "mul", "div", "truediv", "addcmul", "where", "expand", "expand_as"}
 _PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "linear": 0, "addmm": 1, "baddbmm": 1}  # Left factor.
-_NO_WORK = names("view view_as reshape flatten unflatten t contiguous getitem get")
+_NO_WORK = names("view view_as reshape reshape_as flatten unflatten t contiguous getitem get")
 
 
 @dataclass
