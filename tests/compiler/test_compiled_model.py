@@ -166,6 +166,13 @@ def test_hooks_see_and_replace_the_real_tensors_whenever_they_are_added():
     assert assert_same_step(stock, compiled, maps()) == FUSED_BLOCK
 
 
+def test_a_hook_on_all_modules_that_is_added_later():
+    stock, compiled = twins(block())
+    assert_same_step(stock, compiled, maps())
+    with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: 2 * output):
+        assert assert_same_step(stock, compiled, maps()) == {"convolution": 2}
+
+
 def test_backward_hooks_and_a_return_to_one_graph():
     stock, compiled = twins(nn.Sequential(conv(), block()))
     assert_same_step(stock, compiled, maps())

@@ -24,7 +24,7 @@ from compiled_models import (
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 from conv_models import run_python
@@ -58,8 +58,8 @@ def test_distributed_data_parallel(tmp_path):
         stock, compiled = twins(nn.Sequential(conv(4, 128), conv(128, 128), conv(128), block()))
         small_buckets = {"bucket_cap_mb": 1}  # torch.compile cuts its graph at each.
         models = [DistributedDataParallel(m, **small_buckets) for m in (stock, compiled)]
-        models.append(DistributedDataParallel(copy.deepcopy(stock), **small_buckets))
-        models[2] = torch.compile(models[2], backend="tileconv")
+        by_backend = torch.compile(copy.deepcopy(stock), backend="tileconv")
+        models.append(DistributedDataParallel(by_backend, **small_buckets))
         batch = maps(4, 4, 6, 5)[rank::2]
         for _ in range(2):
             expected, *results = [step(model, batch) for model in models]
@@ -108,6 +108,14 @@ def test_a_checkpoint_around_a_compiled_model_or_around_a_break(reentrant):
         for model in twins(noisy_block())
     )
     assert assert_same_step(stock, compiled, maps())["_norm_convolution"] == 1
+
+
+def test_checkpoint_sequential():
+    model = Net(
+        lambda m, x: checkpoint_sequential(m.a, 2, x, use_reentrant=False),
+        a=nn.Sequential(noisy_block(), block()),
+    )
+    assert check(model) == {"convolution": 3, "_norm_convolution": 2}
 
 
 class Exp(torch.autograd.Function):

@@ -69,6 +69,7 @@ class Capture:
         self._backend, self._mode, self._dynamic = backend, mode, dynamic
         self._entries: dict[bool, Forward] = {}  # By whether it must be one graph.
         self._called = False
+        self._into_torch = False
         self._refusal: str | None = None
         self.breaks: dict[Hashable, str] = {}  # By situation: why it is not one graph.
         self._given_up: set[Hashable] = set()
@@ -115,12 +116,16 @@ class Capture:
 
     def _try_whole(self, model: Module, *call: Any) -> Any:
         try:
-            with internals.dynamo_settings(GRAPH_LIMIT, suppress_errors=False):
+            with internals.dynamo_settings(GRAPH_LIMIT, False, self._into_torch):
                 return self._entry(whole=True)(*call)
         except internals.graph_limit_error():
             reason = None
         except internals.capture_error() as error:
             reason = describe_break(str(error), internals.error_stack(error))
+            # Dynamo refuses this function for its file alone.
+            if "`checkpoint_sequential`" in str(error) and not self._into_torch:
+                self._into_torch = True
+                return self._try_whole(model, *call)
         if reason is None:
             self._give_up(model, f"it has been captured {GRAPH_LIMIT} times")
             return self._run_uncaptured(*call)

@@ -126,7 +126,8 @@ class _Fuser:
         if node.target is not CONVOLUTION:
             return False
         product = source = keywords(node)["input"]
-        factor, chain = 1.0, []
+        factor = 1.0
+        chain: list[fx.Node] = []
         while (step := _constant_product(source)) and (not chain or len(source.users) == 1):
             chain.append(source)
             source, factor = step[0], factor * step[1]

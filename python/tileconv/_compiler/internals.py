@@ -36,7 +36,9 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
 
 @contextmanager
-def dynamo_settings(graph_limit: int, suppress_errors: bool) -> Iterator[None]:
+def dynamo_settings(
+    graph_limit: int, suppress_errors: bool, into_torch: bool = False
+) -> Iterator[None]:
     """For the length of one call of a model."""
     config = _find("torch._dynamo:config")
     wanted = {
@@ -48,6 +50,10 @@ def dynamo_settings(graph_limit: int, suppress_errors: bool) -> Iterator[None]:
         "skip_tensor_guards_with_matching_dict_tags": False,  # `model.to` keeps the dictionaries.
         "optimize_ddp": False,  # Autograd runs node by node, so DDP overlaps without a split.
     }
+    if into_torch:  # Dynamo then also follows calls of torch's own Python functions.
+        wanted["dont_skip_tracing"] = True
+    for name in wanted:
+        _find(f"torch._dynamo:config.{name}")
     before = {name: getattr(config, name) for name in wanted}
     try:
         for name, value in wanted.items():
@@ -88,6 +94,8 @@ def why_dynamo_is_off() -> str | None:
         return "it runs under torch.func"
     if _find("torch._C:_len_torch_dispatch_stack")():
         return "it runs under a TorchDispatchMode"
+    if _find("torch.nn.modules.module:_has_any_global_hook")():
+        return "there is a hook on all modules"  # A graph that is older than it would skip it.
     return None
 
 
