@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import tileconv  # noqa: F401
 
 ops = torch.ops.tileconv
+KINDS = ["batch", "instance", "group"]
 SLOPE = 0.2
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -108,3 +109,50 @@ def assert_equals_stock(ours, stock, tensors, upstream, frozen=(), tolerance=Non
     expected = results_of(stock, before[:-1], before[-1], frozen)
     assert_near(actual, expected, tolerance or TOLERANCES[upstream.dtype])
     return actual
+
+
+def operands(*shape):
+    return torch.randn(shape), torch.randn(shape[1]), torch.randn(shape[1])
+
+
+def running(channels):
+    return {"mean": torch.randn(channels), "var": torch.rand(channels) + 0.5}
+
+
+def norm_convolution(
+    norm,
+    x,
+    weight,
+    bias,
+    filters,
+    shift=None,
+    *,
+    stride=1,
+    groups=1,
+    transposed=False,
+    mean=None,
+    var=None,
+):
+    rank, padding = x.dim() - 2, filters.size(-1) // 2
+    return ops._norm_convolution(
+        *norm.arguments(x, weight, bias, mean, var), norm.activation, SLOPE, filters, shift,
+        [stride] * rank, [padding] * rank, [1] * rank, transposed, [0] * rank, groups, "auto",
+    )  # fmt: skip
+
+
+def stock_norm_convolution(
+    norm, x, weight, bias, filters, shift=None, *, stride=1, groups=1, transposed=False, **buffers
+):
+    convolve = getattr(F, f"conv{'_transpose' * transposed}{x.dim() - 2}d")
+    activated = norm.stock(x, weight, bias, **buffers)
+    return convolve(activated, filters, shift, stride, filters.size(-1) // 2, groups=groups)
+
+
+def draw_norm(draw, channels):
+    groups = draw.choice([count for count in range(1, channels + 1) if channels % count == 0])
+    return Norm(draw.choice(KINDS), draw.choice(list(ACTIVATIONS)), groups, draw.random() < 0.7)
+
+
+def draw_sizes(draw):
+    rank = draw.randint(1, 3)
+    return [draw.randint(*[(6, 300), (3, 17), (2, 6)][rank - 1]) for _ in range(rank)]

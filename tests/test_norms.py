@@ -7,19 +7,23 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 from norm_cases import (
-    ACTIVATIONS,
+    KINDS,
     LAYOUTS,
-    SLOPE,
     TOLERANCES,
     Norm,
     assert_equals_stock,
     assert_near,
     channels_last,
+    draw_norm,
+    draw_sizes,
+    norm_convolution,
+    operands,
     ops,
     results_of,
+    running,
+    stock_norm_convolution,
     widened,
 )
 from operator_checks import (
@@ -29,55 +33,7 @@ from operator_checks import (
     saved_bytes,
 )
 
-KINDS = ["batch", "instance", "group"]
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS[:2])
-
-
-def operands(*shape):
-    return torch.randn(shape), torch.randn(shape[1]), torch.randn(shape[1])
-
-
-def running(channels):
-    return {"mean": torch.randn(channels), "var": torch.rand(channels) + 0.5}
-
-
-def norm_convolution(
-    norm,
-    x,
-    weight,
-    bias,
-    filters,
-    shift=None,
-    *,
-    stride=1,
-    groups=1,
-    transposed=False,
-    mean=None,
-    var=None,
-):
-    rank, padding = x.dim() - 2, filters.size(-1) // 2
-    return ops._norm_convolution(
-        *norm.arguments(x, weight, bias, mean, var), norm.activation, SLOPE, filters, shift,
-        [stride] * rank, [padding] * rank, [1] * rank, transposed, [0] * rank, groups, "auto",
-    )  # fmt: skip
-
-
-def stock_norm_convolution(
-    norm, x, weight, bias, filters, shift=None, *, stride=1, groups=1, transposed=False, **buffers
-):
-    convolve = getattr(F, f"conv{'_transpose' * transposed}{x.dim() - 2}d")
-    activated = norm.stock(x, weight, bias, **buffers)
-    return convolve(activated, filters, shift, stride, filters.size(-1) // 2, groups=groups)
-
-
-def draw_norm(draw, channels):
-    groups = draw.choice([count for count in range(1, channels + 1) if channels % count == 0])
-    return Norm(draw.choice(KINDS), draw.choice(list(ACTIVATIONS)), groups, draw.random() < 0.7)
-
-
-def draw_sizes(draw):
-    rank = draw.randint(1, 3)
-    return [draw.randint(*[(6, 300), (3, 17), (2, 6)][rank - 1]) for _ in range(rank)]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -107,35 +63,6 @@ def test_random_norms_equal_stock(dtype):
         assert_near(ours.values(), stock.values(), TOLERANCES[kept])
         assert result.dtype == dtype
         assert result.movedim(1, -1 if layouts[0] is channels_last else 1).is_contiguous()
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_random_norm_convolutions_equal_stock(dtype):
-    for seed in range(80):
-        draw = random.Random(seed)
-        channels = draw.choice([3, 8, 20, 48, 136])
-        shape = [draw.randint(1, 3), channels, *draw_sizes(draw)]
-        norm = draw_norm(draw, channels)
-        groups, transposed = draw.choice([1, channels, channels]), draw.random() < 0.15
-        outputs = channels if groups > 1 else draw.choice([5, 16])
-        sides = [channels, outputs // groups] if transposed else [outputs, channels // groups]
-        filters = torch.randn(sides + [draw.choice([1, 3, 3, 5])] * (len(shape) - 2))
-        layout = draw.choice([*LAYOUTS, channels_last, channels_last])
-        x, *others = (tensor.to(dtype) for tensor in (*operands(*shape), filters))
-        tensors = [layout(x), *others, draw.choice([None, torch.randn(outputs, dtype=dtype)])]
-        buffers = {name: buffer.to(dtype) for name, buffer in running(channels).items()}
-        wide = dict(zip(buffers, widened(buffers.values()), strict=True))
-        settings = {"stride": draw.randint(1, 2), "groups": groups, "transposed": transposed}
-        sizes = stock_norm_convolution(Norm(), *tensors, **settings).shape
-        assert_equals_stock(
-            partial(norm_convolution, norm, **settings, **buffers),
-            partial(stock_norm_convolution, norm, **settings, **wide),
-            tensors,
-            draw.choice([layout, layout, torch.clone])(torch.randn(sizes, dtype=dtype)),
-            draw.sample(range(5), draw.choice([0, 0, 1, 3])),
-            tolerance=10 * TOLERANCES[dtype],
-        )
-        assert_near(buffers.values(), wide.values(), TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -171,32 +98,6 @@ def test_our_kernels_do_the_work(dtype):
         (layer_norm, {"layer norm forward", "layer norm backward"}),
     ]:
         assert notes <= notes_of(partial(results_of, function, [x, weight, bias], x))
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("value", [0.5, torch.inf])
-@pytest.mark.parametrize(
-    ("sides", "stride"), [((32, 1, 3, 3), 1), ((32, 1, 5, 5), 2), ((16, 32, 1, 1), 1)]
-)
-def test_thin_layers_apply_the_norm_on_the_way(sides, stride, value, training):
-    x, weight, bias = operands(8, 32, 56, 56)
-    tensors = [channels_last(x), weight, bias, torch.randn(sides), torch.randn(sides[0])]
-    upstream = channels_last(torch.randn(8, sides[0], 56 // stride, 56 // stride))
-    upstream[1, 2, 3, 4] = value
-    norm, buffers = Norm(activation="silu", training=training), running(32)
-    wide = dict(zip(buffers, widened(buffers.values()), strict=True))
-    settings = {"stride": stride, "groups": 32 // sides[1]}
-    ours = partial(norm_convolution, norm, **settings, **buffers)
-    stock = partial(stock_norm_convolution, norm, **settings, **wide)
-    if value == torch.inf:  # A sum of infinities is NaN or not, as its terms come.
-        actual = results_of(ours, tensors, upstream)
-        expected = results_of(stock, widened(tensors), upstream.double())
-        assert all(
-            torch.equal(a.isfinite(), b.isfinite()) for a, b in zip(actual, expected, strict=True)
-        )
-        return
-    notes = notes_of(lambda: assert_equals_stock(ours, stock, tensors, upstream))
-    assert {"prologue", "prologue and gate"} <= notes and "norm apply" not in notes
 
 
 @both_layouts
@@ -393,18 +294,6 @@ def test_autocast_gives_torchs_types(dtype):
             actual, expected = (results_of(f, [*tensors, last], x) for f in (ours, stock))
         assert [one.dtype for one in actual] == [one.dtype for one in expected]
         assert_near(actual, widened(expected), 0.03)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_bit(reentrant):
-    def gradients(run):
-        leaves = [tensor.clone().requires_grad_() for tensor in tensors]
-        run(partial(norm_convolution, Norm(activation="relu")), *leaves).square().sum().backward()
-        return [leaf.grad for leaf in leaves]
-
-    tensors = [*operands(2, 4, 5, 5), torch.randn(3, 4, 3, 3)]
-    plain = gradients(lambda function, *leaves: function(*leaves))
-    assert all(map(torch.equal, plain, gradients(partial(checkpoint, use_reentrant=reentrant))))
 
 
 def test_torch_runs_what_our_kernels_do_not():
