@@ -89,17 +89,22 @@ def test_a_compiled_resnet_fine_tunes_as_stock_does(training):
     import transformers
 
     stock, batch = resnet(transformers)
+    # Left to the first call, this would have the second captured anew.
+    stock.config.problem_type = "single_label_classification"
     ours = tileconv.compile(copy.deepcopy(stock.train(training)))
-    gradients(ours, batch), gradients(stock, batch)  # Capturing runs torch's operators, on fakes.
+    gradients(ours, batch)  # Capturing runs torch's operators, on fakes.
     with running_only_ours("tileconv::_norm", "tileconv::_max_pool", "tileconv::_linear"):
         output, gradient = gradients(ours, batch)
-    stock_output, stock_gradient = gradients(stock, batch)
+    # With the batch's statistics, stock's own float32 gradient is further off than the bound.
+    wide_batch = {**batch, "pixel_values": batch["pixel_values"].double()}
+    gradients(stock.double(), wide_batch)  # Its buffers must move as often as ours.
+    stock_output, stock_gradient = gradients(stock, wide_batch)
     assert torch.equal(output.logits.argmax(-1), stock_output.logits.argmax(-1))
     assert relative_error(output.logits, stock_output.logits) < 1e-4
     assert relative_error(gradient, stock_gradient) < 1e-2
 
     losses = fine_tuning_losses(ours, batch)
     assert losses[-1] < losses[0]
-    assert losses == pytest.approx(fine_tuning_losses(stock, batch), rel=1e-2)
+    assert losses == pytest.approx(fine_tuning_losses(stock, wide_batch), rel=1e-2)
     for (name, buffer), expected in zip(ours.named_buffers(), stock.buffers(), strict=True):
         assert relative_error(buffer.double() + 1, expected.double() + 1) < 1e-2, name
