@@ -100,10 +100,12 @@ lint: $(DEV) $(BUILD)/build.ninja
 	$(VENV)/bin/run-clang-tidy.py -quiet -p $(BUILD) \
 	  -extra-arg=-idirafter$$($(CXX) -print-file-name=include) 'csrc/(core|cpu|cuda|sampler)/.*\.cpp'
 
-# The wheel is built from the sdist, which shows that the sdist is whole.
+# The wheel is built from the sdist, which shows that the sdist is whole. It is unpacked in this tree,
+# where ccache can tell that the sources are the same.
 wheel: $(DEV)
 	rm -rf dist build/wheel
-	$(VENV)/bin/python -m build --no-isolation --outdir build/wheel
+	mkdir -p build/tmp
+	TMPDIR=$(CURDIR)/build/tmp $(VENV)/bin/python -m build --no-isolation --outdir build/wheel
 	cmake/repair_wheel.sh build/wheel/*.whl dist
 	cp build/wheel/*.tar.gz dist
 
