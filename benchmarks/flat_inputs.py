@@ -72,9 +72,8 @@ def main() -> None:
                         direct, auto = median_times(calls, 7, 0.1)
                     ratios.append(direct / auto)
                 steps.append(ratios[1])
-                print(
-                    f"{make.__name__:14}{channels:4}  {layout:14}{ratios[0]:8.2f}×{ratios[1]:16.2f}×"
-                )
+                name = f"{make.__name__:14}{channels:4}  {layout:14}"
+                print(f"{name}{ratios[0]:8.2f}×{ratios[1]:16.2f}×")
     print(f"Weakest with gradients: {min(steps):.2f}×{verdict(min(steps) >= 1, '1×')}")
 
 

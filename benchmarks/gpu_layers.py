@@ -1,22 +1,30 @@
 """Times the layer table on a GPU at 8× its batch, forward and all gradients, beside stock PyTorch.
 
+Both sides are timed as replays of a CUDA graph, since Python would take longer than many rows do.
 Stock runs with cudnn.benchmark and the same TF32 setting. Each result of our own kernels is checked
-against float64. The exit status is 1 if one is wrong.
+against float64. The exit status is 1 if one is wrong, or if a row fails.
 """
 
 import argparse
+import csv
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, median
+from types import ModuleType
+from typing import TextIO
 
 import torch
 from torch import Tensor
 
 import tileconv
 from layer_table import ERROR_BOUNDS, Layer, read_layers
+from processes import fresh_process
+from selection import output_path
 
 DEVICE = "cuda"
 DTYPES = ["float32", "bfloat16"]
@@ -25,6 +33,11 @@ TF32_ERROR_BOUND = 2e-3
 # Stock time over ours on an H100: the geometric means under "tiled", and each row under "auto".
 TARGETS = {"depthwise": 2.0, "grouped": 1.2, "dense": 0.6}
 AUTO_TARGET = 0.95
+# The table's models whose convolutions have no bias.
+WITHOUT_BIAS = re.compile(
+    "resne|mobilenet|efficientnet|regnet|deeplab|replknet|dcgan|wav2vec2|r2plus1d|x3d"
+)
+MOST_WRONG_RULES = 6
 
 
 @dataclass
@@ -44,18 +57,25 @@ def kind_of(layer: Layer) -> str:
     return "depthwise" if layer.groups == layer.c_in else "grouped"
 
 
+def captured(call: Callable[[], object], repeats: int) -> torch.cuda.CUDAGraph:
+    call()  # cuDNN chooses its kernels, and "auto" checks ours.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    return graph
+
+
 def median_gpu_ms(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """The calls take turns. Each is queued several times in a row, as layers are in a model."""
     repeats = 5
-    for call in calls:
-        call()  # cuDNN chooses its kernels.
+    graphs = [captured(call, repeats) for call in calls]
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
-        for call, own_times in zip(calls, times, strict=True):
+        for graph, own_times in zip(graphs, times, strict=True):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
-            for _ in range(repeats):
-                call()
+            graph.replay()
             end.record()
             end.synchronize()
             own_times.append(start.elapsed_time(end) / repeats)
@@ -63,13 +83,21 @@ def median_gpu_ms(calls: Sequence[Callable[[], object]], rounds: int) -> list[fl
 
 
 def measure(layer: Layer, layout: str, dtype: torch.dtype, options: argparse.Namespace) -> Row:
+    torch.manual_seed(0)
     tensors = layer.tensors(layout, dtype, DEVICE)
+    if WITHOUT_BIAS.match(layer.name):
+        del tensors[2]
+
+    def step(library: ModuleType) -> list[Tensor]:
+        # New leaves, since autograd ties a leaf to the stream of its first use.
+        leaves = [leaf.detach().requires_grad_() for leaf in tensors[:-1]]
+        return layer.run(library, [*leaves, tensors[-1]])
 
     def ours(algorithm: str) -> list[Tensor]:
         with tileconv.algorithm(algorithm):
-            return layer.run(tileconv, tensors)
+            return step(tileconv)
 
-    stock = partial(layer.run, torch.nn.functional, tensors)
+    stock = partial(step, torch.nn.functional)
     cudnn = partial(torch.backends.cudnn.flags, enabled=True, allow_tf32=not options.no_tf32)
     with cudnn(benchmark=True):
         calls = [stock, partial(ours, "tiled"), partial(ours, "auto")]
@@ -98,31 +126,48 @@ def summary(rows: list[Row]) -> list[str]:
             lines.append(f"{kind}, geometric mean: {against(geometric_mean(ratios), target)}")
     weakest = min(rows, key=lambda row: row.auto)
     lines.append(f"weakest under auto, {weakest.name}: {against(weakest.auto, AUTO_TARGET)}")
-    # What the rules in csrc/cuda/planner.cpp get wrong, by more than a timing's noise.
-    for row in rows:
+    # What the rules in csrc/aten/gpu_default.cpp get wrong, by more than a timing's noise.
+    wrong = []
+    for row in sorted(rows, key=lambda row: (row.handed_over, min(row.tiled, 1 / row.tiled))):
         if row.handed_over and row.tiled > 1 / AUTO_TARGET:
-            lines.append(f"handed over, but ours is faster: {row.name}, {row.tiled:.2f}×")
+            wrong.append(f"handed over, but ours is faster: {row.name}, {row.tiled:.2f}×")
         if not row.handed_over and row.tiled < AUTO_TARGET:
-            lines.append(f"kept, but ours is slower: {row.name}, {row.tiled:.2f}×")
-    return lines
+            wrong.append(f"kept, but ours is slower: {row.name}, {row.tiled:.2f}×")
+    if len(wrong) > MOST_WRONG_RULES:
+        wrong[MOST_WRONG_RULES:] = [f"and {len(wrong) - MOST_WRONG_RULES} more such rows"]
+    return lines + wrong
 
 
-def run_table(layers: list[Layer], dtype: torch.dtype, options: argparse.Namespace) -> list[str]:
-    """Prints the table in one dtype. Returns the rows that are wrong."""
+def run_table(
+    layers: list[Layer], dtype: torch.dtype, options: argparse.Namespace, table: TextIO
+) -> tuple[list[str], list[str]]:
+    """Prints the table in one dtype. Returns its summary, and what went wrong."""
     tf32 = dtype == torch.float32 and not options.no_tf32
-    print(f"\n{dtype}{' with TF32' if tf32 else ''}: stock time over ours")
-    print(f"{'':58}  stock ms   tiled    auto    error")
-    rows = []
-    for layer in layers:
-        for layout in layer.layouts:
-            rows.append(row := measure(layer, layout, dtype, options))
-            print(
-                f"{row.kind:10}{row.name:48}{row.stock_ms:10.3f}{row.tiled:7.2f}×{row.auto:7.2f}×"
-                f"{row.error:9.0e}{'  auto hands over' if row.handed_over else ''}"
-            )
-    print("\n".join(summary(rows)))
+    title = f"{dtype}{' with TF32' if tf32 else ''}: stock time over ours"
     bound = TF32_ERROR_BOUND if tf32 else ERROR_BOUNDS[dtype]
-    return [f"{row.name}, {dtype}" for row in rows if not row.error <= bound]
+    print(f"\n{title}\n{'':58}  stock ms   tiled    auto    error")
+    rows, faults = [], []
+    process = fresh_process()
+    cases = [(layer, layout) for layer in layers for layout in layer.layouts]
+    for layer, layout in cases:
+        job = process.submit(measure, layer, layout, dtype, options)
+        if failure := job.exception():
+            # After an illegal address, no call of that process would work.
+            faults.append(f"{layer.name}, {layout}, {dtype} failed: {failure!r:.100}")
+            print(faults[-1])
+            process.shutdown()
+            process = fresh_process()
+            continue
+        rows.append(row := job.result())
+        print(
+            f"{row.kind:10}{row.name:48}{row.stock_ms:10.3f}{row.tiled:7.2f}×{row.auto:7.2f}×"
+            f"{row.error:9.0e}{'  auto hands over' if row.handed_over else ''}"
+        )
+        csv.writer(table).writerow([dtype, *astuple(row)])
+        if not row.error <= bound:
+            faults.append(f"the error exceeds its bound in {row.name}, {dtype}")
+    process.shutdown()
+    return [title, *(summary(rows) if rows else [])], faults
 
 
 def main() -> None:
@@ -132,6 +177,7 @@ def main() -> None:
     add("--dtype", choices=[*DTYPES, "float16"], help="only this one")
     add("--no-tf32", action="store_true", help="for both sides; torch allows it by default")
     add("--rounds", type=int, choices=range(1, 101), default=5, metavar="1..100")
+    add("--csv", type=output_path, default=os.devnull, help="also write the rows here")
     options = parser.parse_args()
     try:
         wanted = re.compile(options.filter)
@@ -147,13 +193,18 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU.")
 
-    torch.manual_seed(0)
     cudnn = torch.backends.cudnn.version()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {cudnn}")
-    wrong = []
-    for name in [options.dtype] if options.dtype else DTYPES:
-        wrong += run_table(layers, getattr(torch, name), options)
-    sys.exit(f"The error exceeds its bound in: {'; '.join(wrong)}" if wrong else 0)
+    summaries, faults = [], []
+    # Line by line, so that a run that is stopped leaves its rows.
+    with Path(options.csv).open("w", buffering=1, newline="") as table:
+        csv.writer(table).writerow(["dtype", *(column.name for column in fields(Row))])
+        for name in [options.dtype] if options.dtype else DTYPES:
+            lines, wrong = run_table(layers, getattr(torch, name), options, table)
+            summaries += lines
+            faults += wrong
+    print("", *summaries, sep="\n", flush=True)
+    sys.exit("\n".join([f"{len(faults)} rows went wrong, first:", *faults[:5]]) if faults else 0)
 
 
 if __name__ == "__main__":

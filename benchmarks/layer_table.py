@@ -77,8 +77,15 @@ class Layer:
 
     def forward(self, library: ModuleType, leaves: Sequence[Tensor]) -> Tensor:
         name = f"conv{'_transpose' if self.transposed else ''}{len(self.input)}d"
+        input, weight, bias, *_ = *leaves, None
         return getattr(library, name)(
-            *leaves, self.stride, self.padding, dilation=self.dilation, groups=self.groups
+            input,
+            weight,
+            bias,
+            self.stride,
+            self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
         )
 
     def run(self, library: ModuleType, tensors: Sequence[Tensor]) -> list[Tensor]:

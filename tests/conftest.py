@@ -25,11 +25,22 @@ def nothing_compiled_yet():
         yield
 
 
+@pytest.fixture
+def rehearse():
+    """Lets the CPU play a role, such as "gpu", in which "auto" follows a GPU's rules."""
+    yield tileconv._C.rehearse
+    tileconv._C.rehearse("")
+
+
 @pytest.fixture(params=["cpu", "cuda"] if RUNS_ON_GPU else ["cpu"])
-def device(request):
-    """Each device of this host. On a GPU, nothing is handed over to torch, or done in TF32."""
-    if request.param == "cpu":
-        yield "cpu"
-        return
+def device(request, rehearse):
+    """Each device of this host, with nothing handed over to torch or done in TF32.
+
+    A call that loses "tiled" on its way would test cuDNN on a GPU. So the CPU follows a GPU's rules
+    here, and such a test fails without one.
+    """
+    rehearse("gpu")
+    before = tileconv._C.count_hand_overs()
     with tileconv.algorithm("tiled"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
+    assert tileconv._C.count_hand_overs() == before, "on a GPU, this test would run cuDNN"

@@ -105,6 +105,27 @@ def test_a_graph_captures_the_first_call_of_a_process():
 
 
 @with_kernels
+def test_the_first_check_of_the_kernels_waits_until_a_capture_is_over():
+    code = """
+        import torch, tileconv
+        from conv_cases import Case
+        from tileconv import _C
+
+        case = Case((4, 32, 20, 20), (32, 1, 3, 3), padding=1, groups=32)
+        tensors = [tensor.detach() for tensor in case.tensors(device="cuda")]
+        expected = case.stock(*tensors)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = case.ours(*tensors)
+        graph.replay()
+        for result in (captured, case.ours(*tensors)):
+            torch.testing.assert_close(result, expected)
+        print(_C.count_hand_overs())
+    """
+    assert run_python(code).strip() == "1"
+
+
+@with_kernels
 @each_case
 def test_each_device_runs_its_own_tensors_from_a_new_thread(case):
     tensors = case.tensors()
@@ -134,7 +155,7 @@ def test_tf32_follows_the_setting_for_convolutions():
 @pytest.mark.parametrize("groups", [1, 4, 8, 64])
 def test_explain_tells_who_runs_a_layer(groups, algorithm):
     case = Case((2, 64, 9, 9), (64, 64 // groups, 3, 3), groups=groups)
-    handed_over = algorithm == "auto" and groups in (1, 4)
+    handed_over = algorithm == "auto" and groups < 64
     tensors = case.tensors(device="cuda")
     with tileconv.algorithm(algorithm), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert ("cuDNN" in tileconv.explain(*tensors[:2], groups=groups)) == handed_over

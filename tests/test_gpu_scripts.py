@@ -1,10 +1,14 @@
 """The parts of benchmarks/gpu.py and benchmarks/gpu_layers.py that need no GPU."""
 
+import csv
 import importlib
+import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,6 +49,8 @@ def layers_on_cpu(script, monkeypatch):
     small = [replace(layer, batch=1, input=(3,) * len(layer.input)) for layer in kinds.values()]
     monkeypatch.setattr(module, "read_layers", lambda: small)
     monkeypatch.setattr(module, "DEVICE", "cpu")
+    monkeypatch.setattr(module, "fresh_process", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr(module, "captured", lambda call, _: SimpleNamespace(replay=call))
     monkeypatch.setattr(torch.cuda, "Event", HostEvent)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
@@ -63,7 +69,29 @@ def test_the_benchmark_fails_on_a_wrong_result(layers_on_cpu, monkeypatch):
     right = layers_on_cpu.tileconv.conv3d
     monkeypatch.setattr("tileconv.conv3d", lambda *args, **kwargs: right(*args, **kwargs) * 1.01)
     message = exit_of(layers_on_cpu, monkeypatch, "--rounds=1", "--dtype=float32", "--filter=x3d")
-    assert "exceeds its bound in: x3d/dw" in message
+    assert "exceeds its bound in x3d/dw" in message
+
+
+def test_a_failing_row_ends_neither_the_benchmark_nor_its_table(
+    layers_on_cpu, monkeypatch, tmp_path, capsys
+):
+    right, calls = layers_on_cpu.measure, []
+
+    def measure(*arguments):
+        calls.append(arguments)
+        if len(calls) == 1:
+            raise RuntimeError("an illegal memory access")
+        return right(*arguments)
+
+    monkeypatch.setattr(layers_on_cpu, "measure", measure)
+    table = tmp_path / "rows.csv"
+    message = exit_of(layers_on_cpu, monkeypatch, "--rounds=1", "--dtype=float32", f"--csv={table}")
+    assert "1 rows went wrong" in message
+    assert "illegal memory access" in message
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert len(rows) == len(calls) - 1 == 5
+    assert all(float(row["tiled"]) > 0 for row in rows)
+    assert "geometric mean" in capsys.readouterr().out
 
 
 def test_the_summary_names_missed_targets_and_wrong_rules(script):
@@ -86,13 +114,35 @@ def test_the_summary_names_missed_targets_and_wrong_rules(script):
     ("failing", "ran"),
     [("build", ["build"]), ("test", ["build", "test", "sanitize", "bench"])],
 )
-def test_only_a_failed_build_stops_the_later_stages(script, monkeypatch, failing, ran):
+def test_only_a_failed_build_stops_the_later_stages(script, monkeypatch, tmp_path, failing, ran):
     module, seen = script("gpu"), []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for name in module.STAGES:
         monkeypatch.setitem(module.STAGES, name, lambda _, n=name: seen.append(n) or n != failing)
-    assert exit_of(module, monkeypatch) == f"Failed: {failing}."
+    assert exit_of(module, monkeypatch, f"--out={tmp_path}") == f"Failed: {failing}."
     assert seen == ran
+
+
+def test_a_stage_stops_at_its_limit_and_leaves_a_log_and_a_summary(
+    script, monkeypatch, tmp_path, capsys
+):
+    module = script("gpu")
+    hangs = "echo so far; sleep 600"
+    monkeypatch.setitem(module.STAGES, "build", lambda stage: stage.run("sh", "-c", hangs))
+    assert (
+        exit_of(module, monkeypatch, "build", f"--out={tmp_path}", "--limit=1") == "Failed: build."
+    )
+    assert (tmp_path / "build.log").read_text().endswith("\nso far\n")
+    summary = capsys.readouterr().out.split("Summary")[1]
+    assert "time limit" in summary
+    assert summary.endswith("so far\n")
+
+
+def test_the_script_runs_each_file_of_the_native_tests(script):
+    sources = (Path(__file__).parent / "cuda" / "CMakeLists.txt").read_text()
+    files = script("gpu").NATIVE_FILES
+    assert files[0] == "test_primitives.cu"
+    assert set(files) == set(re.findall(r"test_\w+\.c\w+", sources))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ add_library(tileconv SHARED
   complex.cpp
   formats.cpp
   geometry.cpp
+  gpu_default.cpp
   hand_over.cpp
   observation.cpp
   operators.cpp
   passes.cpp
+  rehearsal.cpp
   results.cpp
   take_over.cpp
 )

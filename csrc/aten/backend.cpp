@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "aten/cuda_backend.h"
+#include "aten/rehearsal.h"
 #include "cpu/convolution.h"
 
 namespace tileconv::aten {
@@ -10,8 +11,6 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  std::string_view hand_over_reason(const Problem& /*problem*/) const override { return {}; }
-
   Plan plan(const Problem& problem, Pass pass, const Call& call) const override {
     return cpu::plan(problem, pass, options(call));
   }
@@ -37,7 +36,10 @@ class CpuBackend final : public Backend {
 
 const Backend* backend_for(c10::DeviceType type) {
   static const CpuBackend cpu_backend;
-  if (type == c10::DeviceType::CPU) return &cpu_backend;
+  if (type == c10::DeviceType::CPU) {
+    const Backend* const rehearsing = rehearsing_backend();
+    return rehearsing != nullptr ? rehearsing : &cpu_backend;
+  }
 #ifdef TILECONV_HAS_CUDA
   if (type == c10::DeviceType::CUDA) return &cuda_backend();
 #endif

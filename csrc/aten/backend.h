@@ -5,6 +5,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
 
 #include <optional>
 #include <string>
@@ -30,13 +31,22 @@ struct Call {
   const Overrides& overrides;
 };
 
+// What a hand-over may depend on. The problem's strides are not set yet, so a forward pass and its
+// backward pass get the same answer.
+struct Layer {
+  const Problem& problem;
+  at::ScalarType type;
+  bool transposed, channels_last;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Why torch should run this problem, or nothing if we should. Asked under "auto" alone. The
-  // strides are not set yet, so a forward pass and its backward pass get the same answer.
-  virtual std::string_view hand_over_reason(const Problem& problem) const = 0;
+  // Why torch should run this layer, or nothing if we should. Asked under "auto" alone.
+  virtual std::string_view hand_over_reason(const Layer& /*layer*/, c10::Device /*device*/) const {
+    return {};
+  }
   virtual Plan plan(const Problem& problem, Pass pass, const Call& call) const = 0;
 
   virtual void run(const Problem& problem, Pass pass, const Operands& operands,

@@ -9,6 +9,7 @@
 
 #include <map>
 
+#include "aten/gpu_default.h"
 #include "cuda/convolution.h"
 
 namespace tileconv::aten {
@@ -16,9 +17,11 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  std::string_view hand_over_reason(const Problem& problem) const override {
-    if (architecture(c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice()) != 0) {
-      return cuda::hand_over_reason(problem);
+  std::string_view hand_over_reason(const Layer& layer, c10::Device device) const override {
+    if (architecture(device) != 0) {
+      return rules_.hand_over_reason(layer, device, [device](const auto& check) {
+        return cuda::run_outside_capture(stream_of(device), check);
+      });
     }
     TORCH_WARN_ONCE(kNoCode, ", so torch takes over. ", kRemedy);
     return kNoCode;
@@ -60,13 +63,17 @@ class CudaBackend final : public Backend {
     return known[device.index()];
   }
 
+  static void* stream_of(c10::Device device) {
+    return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  }
+
   static cuda::Options options(const Call& call) {
     const c10::Device device = call.device;
     TORCH_CHECK(architecture(device) != 0, kNoCode, ", ", device, ". ", kRemedy);
     return {.architecture = architecture(device),
             .allow_tf32 = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV),
             .family = call.overrides.family,
-            .stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle(),
+            .stream = stream_of(device),
             // torch's allocator reuses memory in the order of the stream that asked for it, so the
             // scratch may go while its kernels are still queued. It also knows a graph's own pool.
             .allocate = [device, scratch = at::Tensor()](Index bytes) mutable {
@@ -75,6 +82,8 @@ class CudaBackend final : public Backend {
               return scratch.mutable_data_ptr();
             }};
   }
+
+  mutable GpuDefault rules_;
 };
 
 }  // namespace

@@ -6,9 +6,12 @@
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
+#include <atomic>
 
 namespace tileconv::aten {
 namespace {
+
+std::atomic<Index> hand_overs{0};
 
 // torch pads both ends of an axis alike. The excess at one end is padded or cropped separately.
 struct TorchSettings {
@@ -56,6 +59,7 @@ at::Tensor laid_out_like(const at::Tensor& gradient, const at::Tensor& operand) 
 
 at::Tensor torch_forward(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          const Geometry& geometry) {
+  ++hand_overs;
   const TorchSettings even(geometry);
   const bool transposed = geometry.transposed;
   const at::Tensor output =
@@ -66,6 +70,7 @@ at::Tensor torch_forward(const at::Tensor& input, const at::Tensor& weight, cons
 
 Gradients torch_backward(const at::Tensor& grad_output, const at::Tensor& input,
                          const at::Tensor& weight, const Geometry& geometry, GradientMask mask) {
+  ++hand_overs;
   const TorchSettings even(geometry);
   const bool transposed = geometry.transposed;
   const Index out_channels = grad_output.size(1);
@@ -83,5 +88,7 @@ Gradients torch_backward(const at::Tensor& grad_output, const at::Tensor& input,
   if (mask[kBias]) grads[kBias] = by_bias;
   return grads;
 }
+
+Index count_hand_overs() { return hand_overs; }
 
 }  // namespace tileconv::aten

@@ -10,4 +10,7 @@ at::Tensor torch_forward(const at::Tensor& input, const at::Tensor& weight, cons
 Gradients torch_backward(const at::Tensor& grad_output, const at::Tensor& input,
                          const at::Tensor& weight, const Geometry& geometry, GradientMask mask);
 
+// Of this process so far, so that a test can tell whose kernels it has tried.
+TILECONV_API Index count_hand_overs();
+
 }  // namespace tileconv::aten

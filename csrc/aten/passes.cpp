@@ -129,7 +129,9 @@ class Runner {
     } else {
       problem_ = describe(*dtype, input, weight, geometry);
       if (call_.algorithm == Algorithm::automatic) {
-        hand_over_reason_ = backend_->hand_over_reason(problem_);
+        const Layer layer{problem_, input.scalar_type(), transposed_,
+                          geometry.output_format != at::MemoryFormat::Contiguous};
+        hand_over_reason_ = backend_->hand_over_reason(layer, input.device());
       }
     }
     TORCH_CHECK_NOT_IMPLEMENTED(!hands_over() || call_.algorithm == Algorithm::automatic,

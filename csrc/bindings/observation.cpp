@@ -3,7 +3,9 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "aten/hand_over.h"
 #include "aten/observation.h"
+#include "aten/rehearsal.h"
 
 namespace tileconv {
 
@@ -18,6 +20,8 @@ void bind_observation(pybind11::module_& module) {
   module.def("observe", aten::observe, py::arg("call"), py::arg("simulates") = false,
              "What the CPU passes did during call().");
   module.def("held_scratch_bytes", aten::held_scratch_bytes);
+  module.def("count_hand_overs", aten::count_hand_overs);
+  module.def("rehearse", aten::rehearse, py::arg("role"));
 }
 
 }  // namespace tileconv

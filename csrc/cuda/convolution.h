@@ -7,7 +7,6 @@
 
 #include <functional>
 #include <optional>
-#include <string_view>
 
 #include "core/plan.h"
 #include "core/problem.h"
@@ -30,8 +29,9 @@ struct Options {
 // or 0 if it holds none that the device and its driver can run.
 int current_architecture();
 
-// Why "auto" leaves this problem, in all its passes, to torch; empty if our kernels keep it.
-std::string_view hand_over_reason(const Problem& problem);
+// Runs work that may wait for the stream, without harm to a graph that another thread captures.
+// If the stream itself is being captured, it runs nothing and returns false.
+bool run_outside_capture(void* stream, const std::function<void()>& work);
 
 // Family::direct is the implicit GEMM, and `tasks` counts thread blocks.
 Plan plan(const Problem& problem, Pass pass, const Options& options);

@@ -1,6 +1,5 @@
 #include "cuda/planner.h"
 
-#include <algorithm>
 #include <string>
 
 #include "core/lowering.h"
@@ -9,25 +8,6 @@
 
 namespace tileconv::cuda {
 namespace {
-
-Index widest_side(const Problem& problem) {
-  return std::max(problem.in_channels, problem.out_channels);
-}
-
-struct HandOverRule {
-  bool (*applies)(const Problem&);
-  std::string_view reason;
-};
-
-// No GPU has timed these kernels, so the rules give cuDNN the kinds of layer where it is known to
-// be near the hardware's limit. Replace them with what benchmarks/gpu.py measures as slower.
-constexpr std::array<HandOverRule, 2> kHandOverRules = {{
-    {[](const Problem& problem) { return problem.groups == 1; },
-     "dense layers on a GPU go to cuDNN"},
-    {[](const Problem& problem) { return widest_side(problem) > kMaxNarrowChannels; },
-     "layers with more than 8 channels a group go to cuDNN"},
-}};
-static_assert(kMaxNarrowChannels == 8, "the reason above names the number");
 
 Plan describe_depthwise(const DepthwiseTiles& tiles, int rank, Index scratch_bytes) {
   std::string steps;
@@ -83,13 +63,6 @@ bool prefers_depthwise(const Problem& problem, const Options& options) {
   constexpr Index kMostPairsByFma = 16;
   return !uses_tensor_cores(problem.dtype, options) ||
          problem.in_channels * problem.out_channels <= kMostPairsByFma;
-}
-
-std::string_view hand_over_reason(const Problem& problem) {
-  for (const HandOverRule& rule : kHandOverRules) {
-    if (rule.applies(problem)) return rule.reason;
-  }
-  return {};
 }
 
 Plan plan(const Problem& problem, Pass pass, const Options& options) {

@@ -1,4 +1,4 @@
-// Which family runs a problem. planner.cpp also holds plan() and hand_over_reason().
+// Which family runs a problem. planner.cpp also holds plan().
 #pragma once
 
 #include "cuda/convolution.h"

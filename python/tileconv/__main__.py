@@ -8,6 +8,7 @@ import torch
 
 import tileconv
 from tileconv import _C, _native
+from tileconv._check import check_all_devices
 
 
 def main() -> None:
@@ -17,8 +18,14 @@ def main() -> None:
         action="store_true",
         help="print only the path of the operator library, for a C++ build to link",
     )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also run every family of kernels on the CPU and each GPU, against float64",
+    )
+    options = parser.parse_args()
     library = _native.PACKAGE_DIR / f"libtileconv.{'dylib' if sys.platform == 'darwin' else 'so'}"
-    if parser.parse_args().library:
+    if options.library:
         print(library)
         return
 
@@ -37,6 +44,8 @@ def main() -> None:
     }
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")
+    if options.check and not check_all_devices():
+        sys.exit(1)
 
 
 if __name__ == "__main__":

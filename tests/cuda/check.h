@@ -6,7 +6,7 @@
 
 namespace tileconv::test {
 
-bool add_test(const char* name, void (*run)());
+bool add_test(const char* file, const char* name, void (*run)());
 
 // Fails the running test. `context` says which case of a loop it was.
 inline void require(bool holds, const char* claim, const std::string& context = "") {
@@ -15,9 +15,9 @@ inline void require(bool holds, const char* claim, const std::string& context = 
 
 }  // namespace tileconv::test
 
-#define TEST(name)                                                  \
-  void name();                                                      \
-  [[maybe_unused]] const bool name##_added = add_test(#name, name); \
+#define TEST(name)                                                            \
+  void name();                                                                \
+  [[maybe_unused]] const bool name##_added = add_test(__FILE__, #name, name); \
   void name()
 
 #define TILECONV_QUOTE(text) #text

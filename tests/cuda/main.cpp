@@ -1,9 +1,9 @@
-// cuda_tests [WORD...] runs the tests whose names hold one of the words, or all.
+// cuda_tests [WORD...] runs the tests whose names hold one of the words, or whose file is named
+// so, or all.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "check.h"
@@ -11,8 +11,13 @@
 namespace tileconv::test {
 namespace {
 
-std::vector<std::pair<std::string_view, void (*)()>>& all_tests() {
-  static std::vector<std::pair<std::string_view, void (*)()>> tests;
+struct Test {
+  std::string_view file, name;
+  void (*run)();
+};
+
+std::vector<Test>& all_tests() {
+  static std::vector<Test> tests;
   return tests;
 }
 
@@ -33,8 +38,9 @@ bool passes(std::string_view name, void (*run)()) {
 
 }  // namespace
 
-bool add_test(const char* name, void (*run)()) {
-  all_tests().emplace_back(name, run);
+bool add_test(const char* file, const char* name, void (*run)()) {
+  const std::string_view path = file;
+  all_tests().push_back({path.substr(path.rfind('/') + 1), name, run});
   return true;
 }
 
@@ -45,10 +51,10 @@ int main(int argc, char** argv) {
   int failed = 0;
   for (const auto& test : tileconv::test::all_tests()) {
     const auto in_name = [&](const char* word) {
-      return test.first.find(word) != std::string::npos;
+      return test.file == word || test.name.find(word) != std::string::npos;
     };
     if (argc > 1 && std::none_of(argv + 1, argv + argc, in_name)) continue;
-    ++(tileconv::test::passes(test.first, test.second) ? passed : failed);
+    ++(tileconv::test::passes(test.name, test.run) ? passed : failed);
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return passed > 0 && failed == 0 ? 0 : 1;

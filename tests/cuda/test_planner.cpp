@@ -17,15 +17,6 @@ bool says(const Problem& problem, const cuda::Options& options, const char* word
   });
 }
 
-TEST(auto_hands_over_dense_and_wide_groups_alone) {
-  const auto reason = [](Index groups, Index channels) {
-    return cuda::hand_over_reason(layer(DType::float32, groups, channels));
-  };
-  CHECK(reason(1, 64).starts_with("dense") && reason(1, 1).starts_with("dense"));
-  CHECK(reason(32, 9).find("channels a group") != std::string::npos);
-  CHECK(reason(32, 8).empty() && reason(96, 1).empty());
-}
-
 TEST(tensor_cores_follow_the_type_the_architecture_and_the_tf32_setting) {
   const auto dense = [](DType dtype) { return layer(dtype, 1, 64); };
   CHECK(says(dense(DType::float32), {90, true}, "TF32 tensor cores"));
