@@ -31,10 +31,10 @@ def small_network():
     )
 
 
-def twins(model=None, device="cpu"):
-    """The model, and a converted copy."""
+def twins(model=None, device=None):
+    """The model, and a converted copy. For a test that takes a device, that never hands over."""
     stock = (small_network() if model is None else model).to(device)
-    return stock, tileconv.convert(copy.deepcopy(stock), "auto" if device == "cpu" else "tiled")
+    return stock, tileconv.convert(copy.deepcopy(stock), "auto" if device is None else "tiled")
 
 
 def images(batch=2, height=10, width=12, device="cpu"):

@@ -59,13 +59,24 @@ def test_compare_reports_each_layer_and_changes_nothing(device, prepare, capsys)
     assert all(parameter.grad is None for parameter in model.parameters())
     names = ["first 2x3x10x12", "twice 2x4x8x10", "twice 2x4x16x20"]
     assert [row.name for row in result.layers] == names
-    assert all("direct" in row.algorithm for row in result.layers)
+    assert all(set(row.algorithm.split("+")) <= {"direct", "depthwise"} for row in result.layers)
     for row in *result.layers, result.step, result.compiled_step:
         assert min(row.stock_seconds, row.our_seconds) > 0
         assert row.difference < 1e-4
     lines = capsys.readouterr().out.splitlines()
     steps = ["whole step", "whole step, compiled"]
     assert [line.split("  ")[0] for line in lines[1:]] == [*names, *steps]
+
+
+def test_compare_times_tiled_where_auto_would_hand_over(rehearse):
+    rehearse("gpu")
+    layer = nn.Conv2d(3, 4, 3)
+    [handed_over] = tileconv.compare(layer, images()).layers
+    with tileconv.algorithm("tiled"):
+        before = tileconv._C.count_hand_overs()
+        [tiled] = tileconv.compare(layer, images()).layers
+    assert tileconv._C.count_hand_overs() == before > 0
+    assert tiled.algorithm == "direct" != handed_over.algorithm
 
 
 def test_compare_groups_equal_layers_and_compiles_the_last_row(capsys):

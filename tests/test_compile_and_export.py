@@ -173,10 +173,10 @@ def test_export_saved_and_loaded(device, strict, tmp_path):
 def test_opcheck(device, case):
     input, weight, bias = [*case.tensors(torch.float64, device), None][:3]
     settings = case.operator_arguments
-    torch.library.opcheck(torch.ops.tileconv.convolution, (input, weight, bias, *settings))
+    torch.library.opcheck(torch.ops.tileconv.convolution, (input, weight, bias, *settings, "tiled"))
     upstream = torch.randn_like(case.stock(input, weight), requires_grad=True)
     for mask in [True, True, True], [False, True, False]:
-        arguments = upstream, input, weight, None, *settings, mask
+        arguments = upstream, input, weight, None, *settings, mask, "tiled"
         torch.library.opcheck(torch.ops.tileconv.convolution_backward, arguments)
 
 

@@ -89,7 +89,8 @@ def test_backward_operator_returns_just_the_masked_gradients(device, case, mask)
     arguments = upstream, input, weight, [upstream.size(1)], *case.operator_arguments
     stock = torch.ops.aten.convolution_backward(*arguments, [True] * 3)
     expected = [gradient if wanted else None for gradient, wanted in zip(stock, mask, strict=True)]
-    torch.testing.assert_close(torch.ops.tileconv.convolution_backward(*arguments, mask), expected)
+    ours = torch.ops.tileconv.convolution_backward(*arguments, mask, "tiled")
+    torch.testing.assert_close(ours, expected)
 
 
 def test_a_frozen_layer_lets_go_of_its_input():
@@ -127,7 +128,7 @@ def test_lazily_conjugated_and_negated_views(device):
 def test_uneven_padding_in_the_operator(device):
     input, weight, _ = LAYERS[0].tensors(torch.float64, device)
     ours = torch.ops.tileconv.convolution(
-        input, weight, None, [1], [0, 2, 3, 1], [1], False, [0], 2
+        input, weight, None, [1], [0, 2, 3, 1], [1], False, [0], 2, "tiled"
     )
     padded = torch.nn.functional.pad(input, [3, 1, 0, 2])
     torch.testing.assert_close(ours, torch.conv2d(padded, weight, groups=2))

@@ -19,7 +19,9 @@ ALL = (0, 1, 2)
 
 
 def through_operator(case):
-    return lambda *tensors: torch.ops.tileconv.convolution(*tensors, *case.operator_arguments)
+    return lambda *tensors: torch.ops.tileconv.convolution(
+        *tensors, *case.operator_arguments, "tiled"
+    )
 
 
 ROADS = {

@@ -39,9 +39,10 @@ def test_modules(device, capture, name):
 @captures
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_functions(device, capture, transposed, rank):
+def test_functions(capture, transposed, rank):
+    """On the CPU alone: a scripted function stays "auto", which a GPU would hand over."""
     case = Case((2, 2, *[4] * rank), (2, 2, *[3] * rank), transposed=transposed)
-    input, *others = case.tensors(device=device)
+    input, *others = case.tensors()
     captured = capture(getattr(tileconv, case.name), input, *others)
     with running_only_ours():
         ours = step(lambda x: captured(x, *others), input, others)
