@@ -68,9 +68,13 @@ def test_relu_passes_no_gradient_from_a_zero_background(layout):
         assert (result - expected).norm() <= 1e-5 * expected.norm()
 
 
+@pytest.fixture(scope="module")
+def images():
+    return torch.tensor(mnist_data()[0][::320], dtype=torch.float32).view(-1, 1, 28, 28)
+
+
 @each_layout
-def test_max_pooling_breaks_the_ties_of_mnist_as_in_float64(layout):
-    images = torch.tensor(mnist_data()[0][::320], dtype=torch.float32).view(-1, 1, 28, 28)
+def test_max_pooling_breaks_the_ties_of_mnist_as_in_float64(layout, images):
     shapes = (32, 1, 3, 3), (32,), (64, 32, 3, 3), (64,)
     tensors = [laid_out((images - 33) / 78, layout), *(torch.randn(shape) / 4 for shape in shapes)]
 

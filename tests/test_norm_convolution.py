@@ -60,7 +60,7 @@ def test_random_norm_convolutions_equal_stock(dtype):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("value", [0.5, torch.inf])
 @pytest.mark.parametrize(
-    ("sides", "stride"), [((32, 1, 3, 3), 1), ((32, 1, 5, 5), 2), ((16, 32, 1, 1), 1)]
+    ("sides", "stride"), [((32, 1, 3, 3), 1), ((32, 1, 5, 5), 2), ((32, 32, 1, 1), 1)]
 )
 def test_thin_layers_apply_the_norm_on_the_way(sides, stride, value, training):
     x, weight, bias = operands(8, 32, 56, 56)

@@ -254,9 +254,10 @@ class WinogradCorrelate::Worker {
     for (Index box = boxes_.begin; box < boxes_.end(); ++box) {
       tiles_.prefetch_output(views_.output, {box, groups_, outputs}, queue_);
     }
-    if (last && ++task < tasks.count() && take_digit(task, tasks.outputs.pieces()) == 0) {
-      const Range groups = tasks.groups[take_digit(task, tasks.groups.pieces())];
-      const Range boxes = tasks.rounds[task];
+    Index next = task + 1;
+    if (last && next < tasks.count() && take_digit(next, tasks.outputs.pieces()) == 0) {
+      const Range groups = tasks.groups[take_digit(next, tasks.groups.pieces())];
+      const Range boxes = tasks.rounds[next];
       for (Index box = boxes.begin; box < boxes.end(); ++box) {
         tiles_.prefetch_input(views_.input, {box, groups, channels_}, queue_);
       }

@@ -192,8 +192,9 @@ bool reaches_every_tap(const Job& job, const Views& views) {
           const Axis& axis = problem.axes[a - 1];
           at[a] = output[a] * axis.stride + shift_of(axis, tap[a]);
         }
-        if (*count < kEnoughTerms && !x.is_zero(at) && ++*count == kEnoughTerms) --wanting;
-        ++count;
+        Index& terms = *count++;
+        if (terms == kEnoughTerms || x.is_zero(at)) return;
+        if (++terms == kEnoughTerms) --wanting;
       });
     }
     return wanting == 0;
