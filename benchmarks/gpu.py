@@ -69,7 +69,7 @@ class Stage:
             print(line, file=log, flush=True)
             start = self.log.stat().st_size
             process = subprocess.Popen(
-                words, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0
+                words, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
             )
             try:
                 outcome = f"exit status {process.wait(self.deadline - time.monotonic())}"
