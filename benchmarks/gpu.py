@@ -64,7 +64,8 @@ class Stage:
         words = [str(word) for word in command]
         line = f"$ {shlex.join(words)}"
         print(line, flush=True)
-        environment = {**os.environ, "PYTHONPATH": str(SITE), "PYTHONUNBUFFERED": "1", **variables}
+        paths = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", **variables}
         with self.log.open("a") as log:
             print(line, file=log, flush=True)
             start = self.log.stat().st_size

@@ -1,5 +1,7 @@
 """Each kind of graph is fused in each of its spellings, and nothing is fused that must not be."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ from compiled_models import (
     twins,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tileconv
 
@@ -163,21 +166,6 @@ def test_padding_that_follows_from_the_sizes():
         assert "aten::pad" not in forward_operators(compiled, input)
 
 
-def test_a_constant_factor_moves_to_the_weights():
-    def function(m, x):
-        shared = 0.5 * m.norm(x).relu().clone().mul_(1.7)
-        read_elsewhere = x * 3
-        first, second = m.a(shared), m.b(shared) * 0.2
-        return first, second, m.a(m.norm(x) * -2), m.a(read_elsewhere), read_elsewhere
-
-    model = Net(function, **layers())
-    check(model)
-    text = tileconv.report(model, maps())
-    assert "1 × constant factor + convolution\n" in text
-    assert "1 × constant factor + convolution + constant factor" in text
-    assert "1 × batch norm + constant factor + convolution" in text
-
-
 def squeeze_and_excite(m, x):
     x = F.silu(m.norm(m.a(x)))
     gate = m.excite(F.relu(m.squeeze(F.adaptive_avg_pool2d(x, 1).flatten(1))))
@@ -271,6 +259,48 @@ def test_writes_reach_every_alias_and_no_earlier_reader():
         return half, before, read, F.relu(sum), m.b(z)
 
     check(Net(function, **layers()))
+
+
+def test_writes_that_are_easy_to_miss():
+    def forward(self, x):
+        y, z = self.a(x), self.b(x)
+        truthy = self.b(F.relu(y, 4)) + y  # As nn.ReLU(channels) calls it.
+        padded = self.a(F.pad(z, (0, 1, 0, 1)))
+        z.tensor_split(2, 1)[0].mul_(2)
+        return truthy, padded, z.sum()
+
+    check(Net(forward, **layers()))
+
+
+def test_statistics_are_read_before_a_norm_moves_them():
+    def forward(self, x):
+        shifted = x + self.norm.running_mean.view(1, 4, 1, 1)
+        normalized = self.norm(x + 5)
+        return F.relu(shifted) * normalized
+
+    check(Net(forward, **layers()))
+
+
+def test_an_expanded_number_keeps_its_say_in_the_type():
+    model = Net(lambda self, x, scale: self.a(x) * scale.expand_as(x), a=conv())
+    inputs = maps(dtype=torch.float32), torch.tensor(1.5, dtype=torch.float64)
+    assert_same_step(*twins(model, torch.float32), *inputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("door", [tileconv.compile, torch.compile], ids=["compile", "backend"])
+def test_a_checkpoint_around_the_model_may_recompute_in_a_newer_graph(door, nothing_compiled_yet):
+    def gradients(model, call):
+        outputs = [checkpoint(call, input, use_reentrant=False) for input in inputs]
+        return torch.autograd.grad(loss_of(outputs), list(model.parameters()))
+
+    def forward(self, x):
+        factor = x.shape[-1] ** -0.5
+        return self.b(F.relu(self.norm(self.a(x))) * factor) * factor
+
+    stock, inputs = Net(forward, **layers()).double(), [maps(2, 4, side, side) for side in (8, 6)]
+    ours = copy.deepcopy(stock)
+    call = door(ours, backend="tileconv") if door is torch.compile else door(ours)
+    assert_equal(gradients(ours, call), gradients(stock, stock))
 
 
 def test_an_input_is_written_where_eager_code_writes_it():

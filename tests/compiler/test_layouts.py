@@ -80,6 +80,18 @@ def test_a_returned_feature_map_lies_on_the_way_to_the_loss():
     assert_equal(*(torch.autograd.grad(loss, features) for features, loss in results))
 
 
+def test_the_gradient_behind_a_mean_is_dense_where_it_can_be_seen():
+    def forward(self, x):
+        features = self.a(x)
+        return features, F.adaptive_avg_pool2d(features, 1).sum() + x.mean((2, 3)).sum()
+
+    strides = []
+    for model in twins(Net(forward, a=conv())):
+        features, score = model(maps().requires_grad_())
+        strides.append(torch.autograd.grad(score, features)[0].stride())
+    assert strides[0] == strides[1]
+
+
 def test_the_gradient_of_an_input_has_its_layout():
     input = maps().requires_grad_()
     model = twins(Net(lambda m, x: m.a(m.a(x) + x), a=block()))[1]

@@ -1,5 +1,6 @@
 """What a node may do besides computing its result. Whatever is not listed is assumed the worst."""
 
+import inspect
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
@@ -86,9 +87,12 @@ def _writes_first_operand(node: fx.Node) -> bool:
         return True
     if name.endswith("_"):
         return name not in ("and_", "or_")
-    # `inplace=True`, at whatever position, makes a function return its operand.
-    asked = any(value is True for value in (*node.args, node.kwargs.get("inplace")))
-    return asked and returns(node, first) and name not in CASTS
+    if not inspect.isfunction(node.target):
+        return False
+    # Any true value counts, as in the common slip nn.ReLU(channels).
+    parameters = list(inspect.signature(node.target).parameters)
+    asked = "inplace" in parameters and argument(node, parameters.index("inplace"), "inplace")
+    return bool(asked) and returns(node, first)
 
 
 def _is_basic_index(index: object) -> bool:
@@ -167,5 +171,7 @@ def owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 def _aliases(node: fx.Node, input: fx.Node) -> bool:
-    both = is_ordinary(node) and is_ordinary(input)
-    return both and any(internals.share_memory(example(node), e) for e in all_examples(input))
+    results = filter(internals.is_ordinary_fake, internals.leaves(example(node)))
+    return is_ordinary(input) and any(
+        internals.share_memory(result, e) for result in results for e in all_examples(input)
+    )

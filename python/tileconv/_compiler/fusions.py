@@ -1,17 +1,17 @@
 """Merges neighbouring operators of ours. Each rule lets a node take in the one that feeds it.
 
 The merged work happens at the later node's place, so `_can_delay` must allow the move.
+
+A checkpoint around the model may recompute in a newer graph, where numbers have become symbols. So
+no rule may save other values of the same shapes only where a number is constant.
 """
 
-import math
 import operator
 from typing import Any
 
-import torch
 from torch import fx
 
 from tileconv._compiler import effects
-from tileconv._compiler.internals import EXAMPLE_VALUE
 from tileconv._compiler.nodes import (
     ACTIVATE,
     CONVOLUTION,
@@ -24,16 +24,12 @@ from tileconv._compiler.nodes import (
     argument,
     become,
     example,
-    insert_call,
     is_cpu_float,
     is_tensor,
     keywords,
     name_of,
     shape_of,
 )
-
-_LARGEST_FACTOR = 16  # Of those that move to a weight, which must not overflow or vanish.
-_LARGEST_SCALED_WEIGHT = 2**19  # Larger ones come with maps that are cheaper to scale.
 
 
 class _Fuser:
@@ -46,11 +42,12 @@ class _Fuser:
     def _can_delay(self, producer: fx.Node, node: fx.Node) -> bool:
         if len(producer.users) > 1:
             return False
-        buffers = [keywords(producer).get(name) for name in ("running_mean", "running_var")]
-        statistics = {self._owners[buffer] for buffer in buffers if buffer is not None}
+        moved = {self._owners[buffer] for buffer in _statistics_of(producer)}
+        read = {self._owners[input] for input in producer.all_input_nodes}
         return not any(
             effects.disturbs(other)
-            or any(self._owners[input] in statistics for input in other.all_input_nodes)
+            or any(self._owners[buffer] in read for buffer in _statistics_of(other))
+            or any(self._owners[input] in moved for input in other.all_input_nodes)
             for other in effects.between(producer, node)
         )
 
@@ -121,54 +118,6 @@ class _Fuser:
         _merge(pad, node, target, arguments)
         return True
 
-    def constant_factor(self, node: fx.Node) -> bool:
-        """conv(c * x, w) = conv(x, c * w), as in networks without norms."""
-        if node.target is not CONVOLUTION:
-            return False
-        product = source = keywords(node)["input"]
-        factor = 1.0
-        chain: list[fx.Node] = []
-        while (step := _constant_product(source)) and (not chain or len(source.users) == 1):
-            chain.append(source)
-            source, factor = step[0], factor * step[1]
-        users = list(product.users)
-        if not (
-            chain
-            and all(_may_scale_weight(user, factor) for user in users)
-            and all(keywords(user)["input"] is product for user in users)
-            and all(list(keywords(user).values()).count(product) == 1 for user in users)
-            and self._owners[source] not in self._may_change
-            and not any(map(effects.disturbs, effects.between(chain[-1], max(users))))
-        ):
-            return False
-        for user in users:
-            user.update_kwarg("input", source)
-            self._scale(user, "weight", factor)
-            user.meta[PARTS] = ["constant factor", *user.meta[PARTS]]
-        for unused in chain:
-            node.graph.erase_node(unused)
-        return True
-
-    def constant_factor_after(self, node: fx.Node) -> bool:
-        """c * conv(x, w, b) = conv(x, c * w, c * b)"""
-        if not (step := _constant_product(node)):
-            return False
-        convolution, factor = step
-        if not (_may_scale_weight(convolution, factor) and self._can_delay(convolution, node)):
-            return False
-        node.meta[PARTS] = ["constant factor"]
-        _merge(convolution, node, CONVOLUTION, keywords(convolution))
-        for name in "weight", "bias":
-            self._scale(node, name, factor)
-        return True
-
-    def _scale(self, convolution: fx.Node, name: str, factor: float) -> None:
-        if tensor := keywords(convolution)[name]:
-            scaled = insert_call(convolution, operator.mul, tensor, factor)
-            scaled.meta |= {EXAMPLE_VALUE: example(tensor), WHY_LEFT: PLAIN_ARITHMETIC}
-            self._owners[scaled] = scaled
-            convolution.update_kwarg(name, scaled)
-
     def prologue(self, node: fx.Node) -> bool:
         """A norm and its activation before a convolution. Their result is then never saved."""
         if node.target is not CONVOLUTION:
@@ -191,14 +140,12 @@ class _Fuser:
         )
 
 
-_RULES = (
-    _Fuser.silu,
-    _Fuser.epilogue,
-    _Fuser.zero_padding,
-    _Fuser.constant_factor,
-    _Fuser.constant_factor_after,
-    _Fuser.prologue,
-)
+_RULES = _Fuser.silu, _Fuser.epilogue, _Fuser.zero_padding, _Fuser.prologue
+
+
+def _statistics_of(node: fx.Node) -> list[fx.Node]:
+    found = map(node.kwargs.get, ("running_mean", "running_var"))
+    return [buffer for buffer in found if isinstance(buffer, fx.Node)]
 
 
 def _does_only(node: fx.Node, step: str) -> bool:
@@ -206,26 +153,6 @@ def _does_only(node: fx.Node, step: str) -> bool:
         return False
     steps = "scale", "residual", "activation"
     return [name for name in steps if keywords(node)[name] not in (None, "none")] == [step]
-
-
-def _constant_product(node: fx.Node) -> tuple[fx.Node, float] | None:
-    """The tensor and the number that the node multiplies, if that is all it does."""
-    if name_of(node) != "mul" or node.kwargs or effects.kind_of(node) is not effects.Kind.FRESH:
-        return None
-    factors: Any = node.args
-    for tensor, number in factors, factors[::-1]:
-        if type(number) in (int, float) and is_cpu_float(tensor):
-            return tensor, number
-    return None
-
-
-def _may_scale_weight(node: fx.Node, factor: float) -> bool:
-    return (
-        node.target is CONVOLUTION
-        and example(node).dtype in (torch.float32, torch.float64)
-        and 1 / _LARGEST_FACTOR <= abs(factor) <= _LARGEST_FACTOR
-        and math.prod(shape_of(keywords(node)["weight"])) <= _LARGEST_SCALED_WEIGHT
-    )
 
 
 def _zeros_added_by(node: fx.Node, rank: int) -> list[Any] | None:

@@ -115,7 +115,11 @@ def _operations_of(graph: fx.Graph) -> Iterator[Operation]:
         name = effects.plain_name(node) or getattr(node.target, "__name__", str(node.target))
         if node.target in nodes.OURS:
             yield _of_ours(node)
-        elif node.target not in (strides.channels_last, strides.in_order):
+        elif node.target not in (
+            strides.channels_last,
+            strides.in_order,
+            strides.with_dense_gradient,
+        ):
             inputs = filter(nodes.is_tensor, nodes.operands(node))
             why = node.meta.get(nodes.WHY_LEFT, "tileconv has no kernel for it")
             operation = _of_torch(name, list(map(nodes.example, inputs)), nodes.example(node), why)

@@ -12,7 +12,9 @@ from torch import fx
 from tileconv._compiler import effects, internals, strides
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
+    ADAPTIVE_AVG_POOL,
     CONVOLUTION,
+    MEAN,
     NORM_CONVOLUTION,
     OTHER_STRIDES,
     PADDED_CONVOLUTION,
@@ -135,4 +137,19 @@ class _Layouts:
 
 
 def choose_layouts(graph: fx.Graph) -> None:
-    _Layouts(graph).choose()
+    layouts = _Layouts(graph)
+    # Our mean's gradient is an expanded view, which a hook or a user's function could notice.
+    exposed = [
+        node
+        for node in graph.nodes
+        if node.target in (MEAN, ADAPTIVE_AVG_POOL)
+        and (
+            (owner := layouts.owners[first_operand(node)]) in layouts.pinned
+            or layouts.kinds[owner] is not Kind.FRESH
+        )
+    ]
+    layouts.choose()
+    for node in exposed:
+        dense = insert_call(node, strides.with_dense_gradient, first_operand(node))
+        dense.meta[internals.EXAMPLE_VALUE] = example(first_operand(node))
+        node.update_kwarg("input", dense)

@@ -232,7 +232,9 @@ def _full_and_other(first: Any, second: Any) -> tuple[Any, Any]:
     _require(is_tensor(first) and is_tensor(second), nodes.PLAIN_ARITHMETIC)
     for full, other in (first, second), (second, first):
         if _unexpanded(full) is full and _broadcasts_to(other, full):
-            return full, _unexpanded(other) if _has_same_sizes(other, full) else other
+            # A tensor without axes would lose its say in the type of the result.
+            alike = _has_same_sizes(other, full) and example(other).dtype == example(full).dtype
+            return full, _unexpanded(other) if alike else other
     raise _NoMatch("both operands are broadcast")
 
 

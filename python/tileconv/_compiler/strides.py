@@ -44,6 +44,25 @@ class _Copy(torch.autograd.Function):
         return in_order(tangent.clone(), ctx.orders[1])
 
 
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else gradient.contiguous()
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.view_as(tangent)
+
+
+def with_dense_gradient(tensor: Tensor) -> Tensor:
+    return _DenseGradient.apply(tensor) if tensor.requires_grad else tensor
+
+
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     if tensor.stride() == _dense_strides(tensor.shape, order):
         return tensor
