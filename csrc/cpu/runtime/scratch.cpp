@@ -22,6 +22,9 @@ namespace {
 constexpr auto kHugeBytes = static_cast<Index>(kHugePage);
 constexpr Index kGranule = 128 << 10;  // A multiple of any size of small pages.
 
+// A masked load may begin before its buffer. On a page that isn't mapped, that is slow.
+constexpr Index kLeadBytes = kCacheLine;
+
 std::atomic<Index> held_bytes{0};
 
 // Mapped, not allocated: malloc would hold on to what a thread lets go of.
@@ -86,7 +89,7 @@ Index footprint(Index elements, DType dtype) {
 Index scratch_bytes(const BufferSizes& sizes, DType dtype) {
   Index bytes = 0;
   for (const Index size : sizes) bytes += footprint(size, dtype);
-  return bytes;
+  return bytes == 0 ? 0 : kLeadBytes + bytes;
 }
 
 Index held_scratch_bytes() { return held_bytes; }
@@ -100,6 +103,7 @@ Scratch::Scratch(Kind kind, const BufferSizes& sizes, DType dtype) : kind_(kind)
   }
   std::byte* next = mapping.data();
   ASAN_POISON_MEMORY_REGION(next, mapping.bytes());
+  if (used > 0) next += kLeadBytes;
   for (std::size_t i = 0; i < sizes.size(); ++i) {
     buffers_[i] = {next, dtype};
     ASAN_UNPOISON_MEMORY_REGION(next, sizes[i] * element_bytes(dtype));
