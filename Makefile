@@ -40,7 +40,7 @@ test-cpp: $(BUILD)/build.ninja
 	$(BUILD)/tests/cpp/cpu_parts
 	$(BUILD)/tests/cpp/sampler_streams
 
-# The same under ASan and UBSan. A host without AVX-512 gets portable vectors of that width.
+# The same under ASan and UBSan. On a host without AVX-512, the portable vectors have that width.
 test-sanitized: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/sanitized -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \

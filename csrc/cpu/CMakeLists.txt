@@ -1,4 +1,4 @@
-option(TILECONV_PORTABLE512 "For tests: 64-byte vectors that run on any host" OFF)
+option(TILECONV_PORTABLE512 "For tests: portable 64-byte vectors, in place of avx512 and portable" OFF)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Each folder includes only those before it. Those from direct to pool are siblings.
@@ -28,14 +28,17 @@ set_source_files_properties(kernels/simd/norm.cpp PROPERTIES COMPILE_OPTIONS
   "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure;-fno-unswitch-loops>")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns of its own header.
+  if(NOT TILECONV_PORTABLE512)
+    add_instruction_set(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns of its own header.
+  endif()
   add_instruction_set(avx2 32 16 -mavx2 -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon 16 32)
 endif()
-add_instruction_set(portable 16 16)
 if(TILECONV_PORTABLE512)
   add_instruction_set(portable512 64 32)
   target_compile_definitions(tileconv_cpu PRIVATE TILECONV_PORTABLE512)
+else()
+  add_instruction_set(portable 16 16)
 endif()

@@ -129,9 +129,13 @@ class Exp(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
+HOOKS_REACH_SECOND_DERIVATIVES = bool(torch.__version__ >= "2.13")
+
+
 def with_a_custom_function(m, x):
     y = Exp.apply(m.a(x))
-    y.register_hook(lambda gradient: 2 * gradient)
+    if HOOKS_REACH_SECOND_DERIVATIVES:
+        y.register_hook(lambda gradient: 2 * gradient)
     return m.b(y)
 
 

@@ -35,19 +35,22 @@ std::vector<Target> find_targets() {
   std::vector<Target> found;
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the registers. F16C came before AVX2.
+#if !defined(TILECONV_PORTABLE512)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512::kInstructionSet, avx512::kNormKernels});
   }
+#endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     found.push_back({"avx2", &avx2::kInstructionSet, avx2::kNormKernels});
   }
 #elif defined(__aarch64__)
   found.push_back({"neon", &neon::kInstructionSet, neon::kNormKernels});
 #endif
-  found.push_back({"portable", &portable::kInstructionSet, portable::kNormKernels});
 #if defined(TILECONV_PORTABLE512)
   found.push_back({"portable512", &portable512::kInstructionSet, portable512::kNormKernels});
+#else
+  found.push_back({"portable", &portable::kInstructionSet, portable::kNormKernels});
 #endif
   return found;
 }

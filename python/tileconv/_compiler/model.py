@@ -48,7 +48,12 @@ class CompiledForward:
         )
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or internals.is_traced_by_another_tool():
+        if torch.compiler.is_dynamo_compiling():
+            if self.replaced is not None:
+                return self.replaced(*inputs, **keywords)
+            # torch 2.11 can't follow the `__get__` of `__wrapped__`.
+            return type(self.model).forward(self.model, *inputs, **keywords)
+        if internals.is_traced_by_another_tool():
             return self.__wrapped__(*inputs, **keywords)
         return self._capture.run(self.model, self.__wrapped__, inputs, keywords)
 
