@@ -14,15 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tileconv import _C
+from tileconv import _torch_internals as internals
 from tileconv._compiler.model import compile, compiled_forward
 from tileconv._convert import convert_layers, named_modules, revert
 from tileconv._enable import Scope
 from tileconv._explain import PASSES
+from tileconv._torch_internals import Convolution
 
 # Each row takes turns between its sides until it has spent this long, within these counts.
 _SECONDS_A_ROW = 0.2
@@ -74,8 +73,8 @@ def _copy_of(model: Module) -> Module:
 
 def _fresh(inputs: _Inputs) -> _Inputs:
     """Copies that a model may write to, cut off from the graph behind the originals."""
-    return tree_map_only(
-        Tensor, lambda t: t.detach().requires_grad_(t.requires_grad).clone(), inputs
+    return internals.map_tensors(
+        lambda t: t.detach().requires_grad_(t.requires_grad).clone(), inputs
     )
 
 
@@ -99,7 +98,7 @@ def _now() -> float:
 
 
 def _tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in internals.leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def _step(module: Module, inputs: _Inputs) -> tuple[float, list[Tensor], Sequence[Tensor]]:
@@ -171,7 +170,7 @@ def _likeness(layer: Module, inputs: _Inputs) -> tuple[type, str]:
         return value
 
     # The layer's attributes hold its settings, its parameters and its hooks, each under a number.
-    return type(layer), repr(tree_map(outline, (vars(layer), inputs)))
+    return type(layer), repr(internals.COMPARE.tree_map(outline, (vars(layer), inputs)))
 
 
 @dataclass
@@ -183,7 +182,9 @@ class _Group:
 
 
 def _group_calls(model: Module, inputs: _Inputs, algorithms: dict[str, Any]) -> list[_Group]:
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _ConvNd)}
+    layers = {
+        name: layer for name, layer in model.named_modules() if isinstance(layer, Convolution)
+    }
     calls: dict[tuple[str, torch.Size], _Inputs] = {}
 
     def record(name: str, module: Module, arguments: Any, keywords: Any) -> None:
@@ -205,24 +206,20 @@ def _group_calls(model: Module, inputs: _Inputs, algorithms: dict[str, Any]) -> 
     return list(groups.values())
 
 
-class _Families(TorchDispatchMode):
-    """Collects the kernel families that the planner picks for the calls inside the block."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.tileconv.convolution.default:
-            plans = [_C.plan(name, *args[:2], *args[3:]) for name in PASSES]
-            self.names += ["torch" if isinstance(plan, str) else plan.family for plan in plans]
-        return func(*args, **(kwargs or {}))
-
-
 def _algorithm_of(layer: Module, inputs: _Inputs) -> str:
-    with _Families() as families:
+    """The kernel families that the planner picks for the layer's passes."""
+    families: list[str] = []
+
+    class Planning(internals.COMPARE.dispatch_mode):  # type: ignore[name-defined]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+            if func is torch.ops.tileconv.convolution.default:
+                plans = [_C.plan(name, *args[:2], *args[3:]) for name in PASSES]
+                families.extend("torch" if isinstance(p, str) else p.family for p in plans)
+            return func(*args, **(kwargs or {}))
+
+    with Planning():
         _step(_copy_of(layer), inputs)
-    return "+".join(dict.fromkeys(families.names)) or "left alone"
+    return "+".join(dict.fromkeys(families)) or "left alone"
 
 
 def _measure_group(group: _Group, stock: Module, ours: Module, rewind: Callable[[], None]) -> Row:
@@ -246,6 +243,7 @@ def compare(model: Module, *inputs: Any, **keywords: Any) -> Comparison:
     The result holds the same figures: `step`, `compiled_step` and each of `layers` have `name`,
     `stock_seconds`, `our_seconds`, `algorithm`, `difference` and `count`.
     """
+    internals.COMPARE.require()
     chosen = {name: vars(module).get("algorithm") for name, module in named_modules(model)}
     given = inputs, keywords
     rewind = _random_state_restorer()

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from tileconv import nn
 from tileconv._algorithm import checked
 from tileconv._compiler.model import check_model, uncompile
 from tileconv._graphs import revert_graph, set_graph_algorithm
+from tileconv._torch_internals import MODULES, Convolution
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -72,7 +72,7 @@ def why_left_alone(module: torch.nn.Module) -> str | None:
         stock_names = {stock.__name__ for stock in _OURS}
         if module.original_name in stock_names and not hasattr(module, "algorithm"):
             return "it is scripted; convert first, then script"
-    if not isinstance(module, _ConvNd) or isinstance(module, nn._Tiled):
+    if not isinstance(module, Convolution) or isinstance(module, nn._Tiled):
         return None
     cls = parametrize.type_before_parametrizations(module)
     stock: Any = _stock_base(cls)
@@ -141,11 +141,12 @@ def convert(model: Model, algorithm: str = "auto") -> Model:
 
 
 def convert_layers(model: Model, algorithm: str = "auto") -> Model:
+    MODULES.require()
     left = _LeftAlone()
     for name, module in named_modules(model):
         if reason := why_left_alone(module):
             left.add(name, _class_name(module), reason)
-        elif isinstance(module, _ConvNd):
+        elif isinstance(module, Convolution):
             if not isinstance(module, nn._Tiled):
                 _change_class(module, _converted)
             vars(module)["algorithm"] = algorithm

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.utils._expanded_weights import ExpandedWeight
 
 from tileconv import _C, _stock
 from tileconv._algorithm import resolved
@@ -15,6 +14,10 @@ from tileconv._arguments import (
     padding_list,
     per_axis,
 )
+from tileconv._torch_internals import PER_SAMPLE
+
+# Found at import, since Dynamo couldn't follow the search.
+_PER_SAMPLE_TYPES = (PER_SAMPLE.weight,) if PER_SAMPLE.check() else ()
 
 
 def convolve(
@@ -42,7 +45,7 @@ def convolve(
                 return output
         check_tensors(input, weight, bias)
         groups = integer("groups", groups)
-        if isinstance(weight, ExpandedWeight) or isinstance(bias, ExpandedWeight):
+        if isinstance(weight, _PER_SAMPLE_TYPES) or isinstance(bias, _PER_SAMPLE_TYPES):
             _check_hand_over(algorithm)
             return _stock.convolve(
                 rank, transposed, input, weight, bias,

@@ -2,12 +2,9 @@
 
 import threading
 
-import torch
-
 from tileconv import _C
+from tileconv import _torch_internals as internals
 from tileconv._algorithm import checked
-
-_OPERATORS = torch.ops.aten._convolution.default, torch.ops.aten.convolution_backward.default
 
 
 class Scope:
@@ -34,10 +31,9 @@ _lock = threading.RLock()
 
 
 def _apply_latest() -> None:
-    _C.take_over(_open[-1].algorithm if _open else None)
-    for operator in _OPERATORS:
-        # torch's Python dispatcher remembers whether an operator has a CPU kernel.
-        operator._dispatch_cache.clear()
+    if not internals.ENABLE.complaint:  # Or else there was nothing for Scope(None) to suspend.
+        _C.take_over(_open[-1].algorithm if _open else None)
+        internals.forget_convolution_kernels()
 
 
 def enable(algorithm: str = "auto") -> Scope:
@@ -46,6 +42,7 @@ def enable(algorithm: str = "auto") -> Scope:
     Models, graphs and exported files stay stock. In a `with` statement, it lasts for the block.
     Calls nest: when one ends, the one before it holds again.
     """
+    internals.ENABLE.require()
     scope = Scope(checked(algorithm))
     scope.__enter__()
     return scope

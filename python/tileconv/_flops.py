@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry, register_flop_formula
+from torch.utils.flop_counter import register_flop_formula
+
+from tileconv._torch_internals import FLOPS
 
 
 def _count_like_torch(name: str, shared_arguments: int) -> None:
     @register_flop_formula(getattr(torch.ops.tileconv, name), get_raw=True)
     def count(*arguments: Any, out_val: Any) -> int:
-        formula = flop_registry[getattr(torch.ops.aten, name)]
+        formula = FLOPS.formulas[getattr(torch.ops.aten, name)]
         return formula(*arguments[:shared_arguments], out_val=out_val)
 
 

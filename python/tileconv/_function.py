@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tileconv._algorithm import resolved
+from tileconv._torch_internals import FORWARD_MODE, TRANSFORMS
 
 _forward = torch.ops.tileconv.convolution.default
 _backward = torch.ops.tileconv.convolution_backward.default
@@ -60,7 +61,7 @@ def _saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
 
     torch turns forward mode off inside the rule, and a jvp of a jvp would silently lose terms.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with FORWARD_MODE.enabled(True):
         yield [forward_ad.unpack_dual(saved, level=0).primal for saved in ctx.saved_tensors]
 
 
@@ -193,6 +194,7 @@ def _backward_under_transform(
     return *grads, grad_output.sum([0, *range(2, grad_output.dim())]) if mask[2] else None
 
 
-_library = torch.library.Library("tileconv", "IMPL", "FuncTorchDynamicLayerFrontMode")
-_library.impl("convolution", ConvFunction.apply)
-_library.impl("convolution_backward", _backward_under_transform)
+if TRANSFORMS.check():
+    _library = torch.library.Library("tileconv", "IMPL", TRANSFORMS.dispatch_key.name)
+    _library.impl("convolution", ConvFunction.apply)
+    _library.impl("convolution_backward", _backward_under_transform)

@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from tileconv import _stock, nn
 from tileconv._arguments import is_same, last_axis_first
 from tileconv._convolve import convolve
 
 
+def _is_computed(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_computed, value))
+    return isinstance(value, fx.Proxy)
+
+
 def _for_convolve(*arguments: Any) -> Any:
     stride, padding, dilation = arguments[5:8]
-    if is_same(padding) and any(isinstance(n, fx.Proxy) for n in tree_leaves([stride, dilation])):
+    if is_same(padding) and _is_computed([stride, dilation]):
         return None
     return _stock.convolve(*arguments[:-1])
 

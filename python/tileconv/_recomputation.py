@@ -9,30 +9,31 @@ import functools
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from tileconv._torch_internals import PARTITIONER, TRACING
 
 _OPERATORS = torch.ops.tileconv.convolution, torch.ops.tileconv.convolution_backward
 
 
 @functools.cache
 def _extend_costly_operators() -> None:
-    from torch._functorch import partitioners
-
-    stock_lists = getattr(partitioners, "get_default_op_list", None)
-    if stock_lists is None:  # It is private, and compiling must outlive it.
+    if not PARTITIONER.check():
         return
+    stock_lists = PARTITIONER.module.get_default_op_list
 
     @functools.wraps(stock_lists)
     def lists_with_ours() -> Any:
         lists = stock_lists()
-        if hasattr(lists, "compute_intensive_ops"):
-            lists.compute_intensive_ops.update(_OPERATORS)
+        lists.compute_intensive_ops.update(_OPERATORS)
         return lists
 
-    partitioners.get_default_op_list = lists_with_ours
+    PARTITIONER.module.get_default_op_list = lists_with_ours
 
 
-@torch.library.register_torch_dispatch("tileconv::convolution", FunctionalTensorMode)
-def _when_traced(mode: FunctionalTensorMode, *call: Any) -> Any:
+def _when_traced(mode: Any, *call: Any) -> Any:
     _extend_costly_operators()
     return mode.__torch_dispatch__(*call)
+
+
+if TRACING.check():
+    torch.library.register_torch_dispatch("tileconv::convolution", TRACING.mode, _when_traced)

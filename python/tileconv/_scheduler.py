@@ -1,12 +1,13 @@
 """MultiplicativeLR."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, _warn_get_lr_called_within_step
+from torch.optim.lr_scheduler import LRScheduler
 
 from tileconv._sampling.arguments import non_negative
 from tileconv._scheduler_state import (
@@ -16,6 +17,7 @@ from tileconv._scheduler_state import (
     plain,
     restore_attributes,
 )
+from tileconv._torch_internals import SCHEDULER
 
 Factor = Callable[[int], float] | float
 
@@ -43,6 +45,7 @@ class MultiplicativeLR(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
     ) -> None:
+        SCHEDULER.require()
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be an Optimizer, not a {type(optimizer).__name__}")
         group_count = len(optimizer.param_groups)
@@ -71,7 +74,9 @@ class MultiplicativeLR(LRScheduler):
 
     def get_lr(self) -> list[float | torch.Tensor]:
         """The rates that `step` is about to set. To read the present ones, use `get_last_lr`."""
-        _warn_get_lr_called_within_step(self)
+        if not self._get_lr_called_within_step:
+            message = "get_lr gives the next step's rates. For the present ones, use get_last_lr"
+            warnings.warn(message, stacklevel=2)
         self._cover_new_groups()
         rates = self._current_lrs()
         if self.last_epoch >= 1 and not self._is_initial:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.fx
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from tileconv._algorithm import checked
 from tileconv._arguments import Padding, Sizes, is_same, last_axis_first, per_axis, same_padding
 from tileconv._convolve import convolve
+from tileconv._torch_internals import MODULES, Convolution, TransposedConvolution
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
@@ -25,7 +25,7 @@ def _pad_to_same(
     return torch.nn.functional.pad(input, last_axis_first(pairs), mode=mode)
 
 
-class _Tiled(_ConvNd):
+class _Tiled(Convolution):
     """What all six share. `convert` calls no __init__, so `algorithm` must stay the only state."""
 
     algorithm: str
@@ -51,6 +51,7 @@ class _Plain(_Tiled):
         *,
         algorithm: str = "auto",
     ) -> None:
+        MODULES.require()
         # torch refuses "same" with a stride, so it is shown none.
         same = is_same(padding)
         stock: Any = super()
@@ -78,7 +79,7 @@ class _Plain(_Tiled):
         )  # fmt: skip
 
 
-class _Transposed(_Tiled, _ConvTransposeNd):
+class _Transposed(_Tiled, TransposedConvolution):
     def __init__(
         self,
         in_channels: int,
@@ -96,6 +97,7 @@ class _Transposed(_Tiled, _ConvTransposeNd):
         *,
         algorithm: str = "auto",
     ) -> None:
+        MODULES.require()
         stock: Any = super()
         stock.__init__(
             in_channels, out_channels, kernel_size, stride, padding, output_padding,

@@ -28,7 +28,7 @@ from torch import nn
 
 import tileconv
 from conv_models import run_python
-from tileconv._compiler import capture, internals
+from tileconv._compiler import capture
 from tileconv._compiler.backend import graphs_on_this_thread
 
 FUSED_BLOCK = {"convolution": 1, "_norm_convolution": 1}
@@ -311,11 +311,6 @@ def test_dynamos_configuration_stays():
     before = torch._dynamo.config.get_config_copy()
     check(conv())
     assert torch._dynamo.config.get_config_copy() == before
-
-
-def test_a_private_name_that_has_moved_is_named():
-    with pytest.raises(RuntimeError, match=r"needs torch\._dynamo:moved, which torch .* lacks"):
-        internals._find("torch._dynamo:moved")
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

@@ -10,7 +10,6 @@ No code is generated. The rewritten graph runs as it is, under autograd.
     examples               whether Dynamo's fake tensors tell the truth
     strides                the changes of layout that a rewritten graph calls
     report, inventory      what happened, in words
-    internals              every private name of torch that all this needs
 
 Importing these files does not import Dynamo, which takes seconds.
 """

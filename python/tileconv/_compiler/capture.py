@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._compiler.backend import Backend, graphs_on_this_thread
 from tileconv._compiler.uncaptured import OurConvolutions, our_convolutions
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._compiler.nodes import (
     CONVOLUTION_NAMES,
     OURS,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import example, is_cpu_float, is_ordinary, name_of, names
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv._compiler import effects, internals, nodes, strides
+from tileconv import _torch_internals as internals
+from tileconv._compiler import effects, nodes, strides
 from tileconv._compiler.backend import Backend
 from tileconv._compiler.capture import describe_break
 from tileconv._compiler.effects import Kind

@@ -9,7 +9,8 @@ import math
 
 from torch import fx
 
-from tileconv._compiler import effects, internals, strides
+from tileconv import _torch_internals as internals
+from tileconv._compiler import effects, strides
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     ADAPTIVE_AVG_POOL,

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.nn import Module
 
+from tileconv import _torch_internals as internals
 from tileconv._algorithm import checked
-from tileconv._compiler import internals
 from tileconv._compiler.backend import Backend
 from tileconv._compiler.capture import Capture
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._convolve import convolve
 
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16

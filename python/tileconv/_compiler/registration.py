@@ -10,17 +10,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._compiler.backend import tileconv_backend
 
 
 def _register() -> None:
-    try:
-        # Dynamo refuses a second registration, and may be loading the entry point right now.
-        if not internals.backend_is_known("tileconv"):
-            internals.register_backend("tileconv", tileconv_backend)
-    except RuntimeError:
-        pass  # The registry has moved. That must not break the import that led here.
+    # Dynamo refuses a second registration, and may be loading the entry point right now.
+    if internals.BACKEND.check() and "tileconv" not in internals.BACKEND.known:
+        internals.BACKEND.register(tileconv_backend, name="tileconv")
 
 
 class _AfterRegistry:

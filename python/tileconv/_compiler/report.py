@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from tileconv._compiler import internals, inventory
+from tileconv import _torch_internals as internals
+from tileconv._compiler import inventory
 from tileconv._compiler.capture import Capture, has_lazy_layers
 from tileconv._compiler.inventory import Inventory, ListingBackend, ListingMode, Operation
 from tileconv._compiler.model import check_model, compiled_forward, uncompile

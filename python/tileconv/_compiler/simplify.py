@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from tileconv._compiler import effects, internals
+from tileconv import _torch_internals as internals
+from tileconv._compiler import effects
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     OTHER_STRIDES,

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from tileconv._compiler import effects, internals
+from tileconv import _torch_internals as internals
+from tileconv._compiler import effects
 from tileconv._compiler.nodes import name_of
 
 

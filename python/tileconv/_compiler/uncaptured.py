@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tileconv import _algorithm, _functional
-from tileconv._compiler import internals
+from tileconv import _torch_internals as internals
 from tileconv._compiler.nodes import CONVOLUTION_NAMES, FLOAT_TYPES
 
 _OURS = {getattr(torch, name): getattr(_functional, name) for name in CONVOLUTION_NAMES}
