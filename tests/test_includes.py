@@ -16,7 +16,7 @@ ROWS = [
     ["cpu/driver"],
     ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/norm", "cpu/pool"],
     ["cpu/plan"],
-    ["cpu"],
+    ["cpu", "cpu/frozen"],
     ["aten"],
     ["aten/fused"],
     ["bindings"],

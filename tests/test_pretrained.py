@@ -108,3 +108,30 @@ def test_a_compiled_resnet_fine_tunes_as_stock_does(training):
     assert losses == pytest.approx(fine_tuning_losses(stock, wide_batch), rel=1e-2)
     for (name, buffer), expected in zip(ours.named_buffers(), stock.buffers(), strict=True):
         assert relative_error(buffer.double() + 1, expected.double() + 1) < 1e-2, name
+
+
+@pytest.mark.filterwarnings("error:.*frozen", "ignore:`torch.jit")
+@pytest.mark.parametrize("load", [resnet, whisper, wav2vec2])
+def test_frozen_predictions(load):
+    import transformers
+
+    stock, batch = load(transformers)
+    input = batch[stock.main_input_name]
+    part = stock.model.encoder if load is whisper else stock
+    frozen = tileconv.freeze(part, input[:1])
+    # Whisper takes one length alone.
+    for other in input, torch.cat([input, input.flip(-1)])[..., : None if load is whisper else -20]:
+        with running_only_ours("tileconv::_frozen_convolution", "tileconv::_frozen_linear"):
+            output = frozen(other)
+        with torch.no_grad():
+            expected = part(other)
+            assert type(output) is type(expected)
+            if load is whisper:
+                start = torch.full((len(other), 1), stock.config.decoder_start_token_id)
+                assert relative_error(output[0], expected[0]) < 1e-4
+                output, expected = (
+                    stock(encoder_outputs=states, decoder_input_ids=start)
+                    for states in (output, expected)
+                )
+        assert torch.equal(output.logits.argmax(-1), expected.logits.argmax(-1))
+        assert relative_error(output.logits, expected.logits) < 1e-4

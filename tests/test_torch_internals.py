@@ -159,6 +159,7 @@ CALLS = {
 # These take too long to try beside every name.
 SLOW_CALLS = {
     "COMPILE": lambda: tileconv.compile(nn.ReLU())(torch.ones(1)),
+    "FREEZE": lambda: tileconv.freeze(nn.ReLU(), torch.ones(1)),
     "COMPARE": lambda: tileconv.compare(nn.Conv1d(1, 1, 2), torch.ones(1, 1, 4)),
 }
 UNASKED = {

@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Each folder includes only those before it. Those from direct to pool are siblings.
 add_library(tileconv_cpu STATIC convolution.cpp)
-foreach(folder base runtime kernels tile driver direct depthwise winograd norm pool plan)
+foreach(folder base runtime kernels tile driver direct depthwise winograd norm pool plan frozen)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   target_sources(tileconv_cpu PRIVATE ${sources})
 endforeach()

@@ -1,6 +1,6 @@
-# docs/deployment.md has the commands that build and run this example.
+# docs/deployment.md has the commands that build and run these examples.
 cmake_minimum_required(VERSION 3.24)
-project(fine_tune LANGUAGES CXX)
+project(tileconv_examples LANGUAGES CXX)
 
 set(TILECONV_LIBRARY "" CACHE FILEPATH "What `python -m tileconv --library` prints")
 if(NOT EXISTS "${TILECONV_LIBRARY}")
@@ -8,9 +8,11 @@ if(NOT EXISTS "${TILECONV_LIBRARY}")
 endif()
 find_package(Torch REQUIRED)
 
-add_executable(fine_tune fine_tune.cpp)
-target_compile_features(fine_tune PRIVATE cxx_std_20)
-# The library registers the operators as it loads. The program names none of its symbols, so the
-# linker must be told to keep it.
-target_link_options(fine_tune PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
-target_link_libraries(fine_tune PRIVATE ${TORCH_LIBRARIES} ${TILECONV_LIBRARY})
+foreach(example fine_tune serve)
+  add_executable(${example} ${example}.cpp)
+  target_compile_features(${example} PRIVATE cxx_std_20)
+  # The library registers the operators as it loads. The program names none of its symbols, so the
+  # linker must be told to keep it.
+  target_link_options(${example} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
+  target_link_libraries(${example} PRIVATE ${TORCH_LIBRARIES} ${TILECONV_LIBRARY})
+endforeach()

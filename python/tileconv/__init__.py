@@ -7,6 +7,7 @@ from tileconv import _flops, _recomputation, nn  # noqa: F401
 from tileconv._algorithm import algorithm
 from tileconv._compare import compare
 from tileconv._compiler import registration as _registration  # noqa: F401
+from tileconv._compiler.frozen import freeze
 from tileconv._compiler.model import compile
 from tileconv._compiler.report import report
 from tileconv._convert import convert, revert
@@ -48,6 +49,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "freeze",
     "mixed_repeat_factors",
     "nn",
     "read_coco",

@@ -170,6 +170,18 @@ COMPILE = Feature(
     tree_leaves="torch.utils._pytree:tree_leaves",
     tree_map_only="torch.utils._pytree:tree_map_only",
 )
+FREEZE = Feature(
+    "`freeze`",
+    "torch.fx.experimental._config:backed_size_oblivious",
+    "torch.nn:Module._apply",
+    enter_autocast="torch.amp:_enter_autocast",
+    flatten="torch.utils._pytree:tree_flatten",
+    forget_code="torch._dynamo.eval_frame:reset_code",
+    mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+    shape_settings="torch.fx.experimental._config:patch",
+    unflatten="torch.utils._pytree:tree_unflatten",
+    weight_norm="torch:_weight_norm",
+)
 
 # Where the functions live that Dynamo puts into a graph for torch.nn.functional and operators.
 FUNCTIONAL_MODULES = "torch.nn.functional", "torch._C._nn", "torch.functional", "_operator"
@@ -204,6 +216,36 @@ def dynamo_settings(
     finally:
         for name, value in before.items():
             setattr(config, name, value)
+
+
+@contextmanager
+def settings_for_freezing() -> Iterator[None]:
+    """A size of 1 stays a symbol, and torch's choice of a backend puts no bounds on sizes."""
+    with (
+        dynamo_settings(graph_limit=8, suppress_errors=False),
+        FREEZE.shape_settings(backed_size_oblivious=True),
+        torch.backends.mkldnn.flags(False, None, None, None),
+        torch.backends.nnpack.flags(False),
+    ):
+        yield
+
+
+def size_guard(fakes: list[Any]) -> Callable[[list[Any]], bool]:
+    """Tells whether a graph that was captured with these fakes holds for other sizes of them."""
+    if not fakes:
+        return lambda sizes: True
+    shapes = fakes[0].fake_mode.shape_env
+    symbols = [size for fake in fakes for size in fake.shape]
+    code = shapes.produce_guards_expression(symbols, ignore_static=False)
+    return lambda sizes: code is None or bool(shapes.evaluate_guards_expression(code, sizes))
+
+
+def fake_of(value: Tensor, other_fake: Any) -> Tensor:
+    return other_fake.fake_mode.from_tensor(value, static_shapes=True)
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(value, COMPILE.fake_tensor)
 
 
 def capture_error() -> type[Exception]:

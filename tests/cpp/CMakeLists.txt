@@ -8,6 +8,9 @@ target_link_libraries(norm_differential PRIVATE tileconv_cpu)
 add_executable(pool_differential pool_differential.cpp)
 target_link_libraries(pool_differential PRIVATE tileconv_cpu)
 
+add_executable(frozen_differential frozen_differential.cpp)
+target_link_libraries(frozen_differential PRIVATE tileconv_cpu)
+
 add_executable(cpu_parts cpu_parts.cpp)
 target_link_libraries(cpu_parts PRIVATE tileconv_cpu)
 

@@ -102,6 +102,18 @@ def without_debug_records(path):
                 archive.writestr(name, content, zipfile.ZIP_DEFLATED)
 
 
+def save_script(module, path):
+    module.save(path)
+    without_debug_records(path)
+
+
+def save_export(model, input, path):
+    program = torch.export.export(model, (input,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
 def save_models(folder):
     torch.manual_seed(0)
     layers = [
@@ -122,12 +134,42 @@ def save_models(folder):
     torch.save(torch.fx.symbolic_trace(model), folder / "fx.pt")
     captures = {"scripted": torch.jit.script(model), "traced": torch.jit.trace(model, input)}
     for name, captured in captures.items():
-        captured.save(folder / f"{name}.pt")
-        without_debug_records(folder / f"{name}.pt")
-    program = torch.export.export(model, (input.detach(),))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, folder / "exported.pt2")
+        save_script(captured, folder / f"{name}.pt")
+    save_export(model, input.detach(), folder / "exported.pt2")
+
+
+class EveryOperator(nn.Module):
+    """Its frozen graph calls each operator that one can hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2, 1),
+            nn.Conv2d(4, 16, 1), nn.SiLU(), nn.Conv2d(16, 16, 3, 2, 1, groups=16), nn.ReLU6(),
+            nn.ConvTranspose2d(16, 4, 2, 2), nn.GroupNorm(2, 4), nn.AvgPool2d(2, 1),
+        )  # fmt: skip
+        self.head = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 3), nn.GELU())
+
+    def forward(self, input):
+        maps = self.body(input)
+        features = (maps * nn.functional.adaptive_avg_pool2d(maps, 1).sigmoid()).mean((2, 3))
+        return self.head(features), nn.functional.linear(features, features)
+
+
+def save_frozen(folder):
+    torch.manual_seed(0)
+    model, input = EveryOperator(), torch.randn(2, 2, 6, 5)
+    with torch.no_grad():
+        model(input)  # Moves the running statistics.
+        torch.save([input, model.eval()(input), model.body(input)], folder / "inference.pt")
+    frozen = tileconv.freeze(model, input)
+    traced = torch.jit.trace(frozen, input)
+    save_script(traced, folder / "frozen_traced.pt")
+    save_export(frozen, input, folder / "frozen_exported.pt2")
+    torch.save(tileconv.freeze(model.body), folder / "frozen_pickled.pt")
+    torch.save(tileconv.compile(model.body), folder / "compiled_pickled.pt")
+    schemas = {node.schema() for node in traced.graph.nodes() if "tileconv::" in node.kind()}
+    (folder / "frozen_schemas.txt").write_text("".join(f"{line}\n" for line in sorted(schemas)))
 
 
 def check_for_paths(folder):
@@ -143,9 +185,17 @@ def check_for_paths(folder):
 
 def main():
     folder = Path(__file__).with_name(tileconv.__version__)
-    folder.mkdir()
-    for save in save_interface, save_samplers, save_scheduler, save_models:
-        save(folder)
+    folder.mkdir(exist_ok=True)
+    parts = {
+        "signatures.json": save_interface,
+        "samplers.pkl": save_samplers,
+        "scheduler.pt": save_scheduler,
+        "step.pt": save_models,
+        "inference.pt": save_frozen,
+    }
+    for file, save in parts.items():
+        if not (folder / file).exists():  # A new format is saved as soon as it is fixed.
+            save(folder)
     check_for_paths(folder)
 
 

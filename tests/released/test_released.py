@@ -49,10 +49,14 @@ def test_signatures_only_gain_optional_parameters(release):
         assert [parameter for parameter in required if parameter not in old] == [], name
 
 
-def test_schemas_only_gain_optional_arguments(release):
-    for old in map(torch._C.parse_schema, (release / "schemas.txt").read_text().splitlines()):
+def assert_compatible_schemas(path):
+    for old in map(torch._C.parse_schema, path.read_text().splitlines()):
         new = getattr(torch.ops.tileconv, old.name.removeprefix("tileconv::")).default._schema
         assert new.is_backward_compatible_with(old)
+
+
+def test_schemas_only_gain_optional_arguments(release):
+    assert_compatible_schemas(release / "schemas.txt")
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

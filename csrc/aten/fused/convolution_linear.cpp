@@ -146,13 +146,6 @@ class Linear final : public Operation {
   at::DimVector input_sizes_, weight_sizes_;
 };
 
-bool is_plain_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  return input.dim() >= 1 && weight.dim() == 2 && input.size(-1) == weight.size(1) &&
-         weight.dtype() == input.dtype() &&
-         (!bias.defined() ||
-          (bias.dim() == 1 && bias.size(0) == weight.size(0) && bias.dtype() == input.dtype()));
-}
-
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight,
                   const std::optional<at::Tensor>& bias) {
   TensorList operands = {input, weight, bias.value_or(at::Tensor())};

@@ -9,6 +9,8 @@
 
 #include <algorithm>
 
+#include "aten/fused/tensors.h"
+
 namespace tileconv::aten::fused {
 namespace {
 
@@ -127,6 +129,7 @@ at::Tensor run(c10::intrusive_ptr<Operation> operation, const TensorList& operan
   }
   if (wanted.none() || !at::GradMode::is_enabled()) {
     const BelowAutograd guard;
+    const KeptResults kept(is_kept_result(operands[0]));  // It is part of a frozen model then.
     Saved unused{operands};
     return operation->forward(operands, {}, unused);
   }

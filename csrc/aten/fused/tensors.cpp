@@ -3,6 +3,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 
+#include <utility>
+
+#include "cpu/frozen/memory.h"
 #include "cpu/runtime/pages.h"
 
 namespace tileconv::aten::fused {
@@ -24,7 +27,34 @@ bool has_layouts(const at::Tensor& tensor) {
          !tensor.is_nested();
 }
 
+thread_local bool keeps_results = false;
+
+class KeptAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override try {
+    void* const data = cpu::take_kept_memory(bytes);
+    return {data, data, cpu::give_back_kept_memory, at::kCPU};
+  } catch (const std::bad_alloc&) {
+    C10_THROW_ERROR(OutOfMemoryError, c10::str("not enough memory for ", bytes, " bytes"));
+  }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+c10::Allocator* kept_allocator() {
+  static auto* const allocator = new KeptAllocator;  // Tensors may outlive every static object.
+  return allocator;
+}
+
 }  // namespace
+
+KeptResults::KeptResults(bool kept) : before_(std::exchange(keeps_results, kept)) {}
+KeptResults::~KeptResults() { keeps_results = before_; }
+
+bool is_kept_result(const at::Tensor& tensor) {
+  return keeps_results || tensor.storage().allocator() == kept_allocator();
+}
 
 DType dtype_of(const at::Tensor& tensor) {
   const at::ScalarType type = tensor.scalar_type();
@@ -43,8 +73,12 @@ bool is_channels_last(const at::Tensor& tensor) {
 }
 
 at::Tensor empty_result(c10::IntArrayRef sizes, at::ScalarType type, bool channels_last) {
-  at::Tensor result =
-      at::detail::empty_strided_cpu(sizes, dense_strides(sizes, channels_last), type);
+  const at::DimVector strides = dense_strides(sizes, channels_last);
+  if (keeps_results) {
+    return at::detail::empty_strided_generic(sizes, strides, kept_allocator(),
+                                             c10::DispatchKeySet(c10::DispatchKey::CPU), type);
+  }
+  at::Tensor result = at::detail::empty_strided_cpu(sizes, strides, type);
   cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
   return result;
 }
@@ -58,6 +92,13 @@ at::Tensor dense(const at::Tensor& tensor, bool channels_last) {
     }
   }
   return tensor;
+}
+
+bool is_plain_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+  return input.dim() >= 1 && weight.dim() == 2 && input.size(-1) == weight.size(1) &&
+         weight.dtype() == input.dtype() &&
+         (!bias.defined() ||
+          (bias.dim() == 1 && bias.size(0) == weight.size(0) && bias.dtype() == input.dtype()));
 }
 
 at::Tensor in_layout_of(const at::Tensor& input, const at::Tensor& result) {

@@ -16,6 +16,22 @@ int thread_count();
 // Whether a 3-D to 5-D tensor has its channels side by side. It need not be dense.
 bool is_channels_last(const at::Tensor& tensor);
 
+// Whether the tensors of a linear layer fit each other, without broadcasting.
+bool is_plain_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias);
+
+// While it lives, this thread's results lie in cpu/frozen/memory.h's memory, or don't.
+class KeptResults {
+ public:
+  explicit KeptResults(bool kept);
+  ~KeptResults();
+  KeptResults(const KeptResults&) = delete;
+  KeptResults& operator=(const KeptResults&) = delete;
+
+ private:
+  bool before_;
+};
+bool is_kept_result(const at::Tensor& tensor);
+
 // Uninitialised, also in deterministic mode, and on huge pages if it is large.
 at::Tensor empty_result(c10::IntArrayRef sizes, at::ScalarType type, bool channels_last = false);
 

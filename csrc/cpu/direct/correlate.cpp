@@ -70,10 +70,19 @@ class DirectCorrelate final : public PrologueDriver {
            activated_elements() > 0;
   }
   bool run_after(Prologue* prologue, const Operands& operands, Address packed,
-                 Team team) const override;
+                 Team team) const override {
+    return run_between(prologue, nullptr, operands, packed, team);
+  }
+  bool run_before(const Epilogue& epilogue, const Operands& operands, Address packed,
+                  Team team) const override {
+    return run_between(nullptr, &epilogue, operands, packed, team);
+  }
 
  private:
   class Worker;
+
+  bool run_between(const Prologue* prologue, const Epilogue* epilogue, const Operands& operands,
+                   Address packed, Team team) const;
 
   bool carries_sums() const { return ic_block_ < correlation_.input.channels; }
   // With vectors across positions, each phase has a staged tile of its own.
@@ -170,8 +179,13 @@ void DirectCorrelate::list_tap_sets() {
 class DirectCorrelate::Worker {
  public:
   Worker(const DirectCorrelate& plan, const Tasks& tasks, const Views& views, Address packed,
-         const Prologue* prologue)
-      : plan_(plan), tasks_(tasks), views_(views), packed_(packed), prologue_(prologue) {}
+         const Prologue* prologue, const Epilogue* epilogue)
+      : plan_(plan),
+        tasks_(tasks),
+        views_(views),
+        packed_(packed),
+        prologue_(prologue),
+        epilogue_(epilogue) {}
 
   void run(Index number) {
     task_ = tasks_[number];
@@ -184,7 +198,9 @@ class DirectCorrelate::Worker {
       for_each_block(task_.outputs, plan_.oc_block_, [&](Range outputs) {
         const Tile output = output_tile(outputs);
         multiply(input, output, outputs, inputs);
-        if (inputs.end() == channels.end() && !plan_.output_in_place_) store(output, outputs);
+        if (inputs.end() < channels.end()) return;
+        if (!plan_.output_in_place_) store(output, outputs);
+        if (epilogue_ != nullptr) epilogue_->apply(views_.output, output_region(outputs));
       });
       inputs = next_block(inputs, plan_.ic_block_, channels, channels);
     } while (inputs.begin > 0);
@@ -232,6 +248,12 @@ class DirectCorrelate::Worker {
     if (!packed_) {
       prefetch_.add(views_.weights,
                     weight_region(views_.weights, next.groups, next_outputs, next_inputs));
+    } else if (job_.weights == Weights::constant && !plan_.weights_.in_place()) {
+      // No other pass has just packed them, so they are in no cache.
+      prefetch_.add(
+          plan_.weights_.tile(views_.weights, packed_, {}, next.groups, next_outputs, next_inputs)
+              .data,
+          plan_.weights_.layout().elements);
     }
     if (last_outputs) {
       plan_.tiles_.prefetch_input(views_.input, next.groups, next_inputs, next.box, prefetch_);
@@ -339,10 +361,11 @@ class DirectCorrelate::Worker {
   const Views& views_;
   const Address packed_;
   const Prologue* const prologue_;
+  const Epilogue* const epilogue_;
   const Job& job_ = plan_.job_;
   const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(prologue_ != nullptr),
                          job_.kernels.dtype};
-  const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() &&
+  const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() && epilogue_ == nullptr &&
                         job_.vectors != VectorAxis::groups &&
                         worth_streaming(job_.kernels, views_.output);
   PrefetchQueue prefetch_;
@@ -359,8 +382,8 @@ Plan DirectCorrelate::describe() const {
           .shared_bytes = may_share_weights() ? packed_elements() * job_.element_bytes() : 0};
 }
 
-bool DirectCorrelate::run_after(Prologue* prologue, const Operands& operands, Address packed,
-                                Team team) const {
+bool DirectCorrelate::run_between(const Prologue* prologue, const Epilogue* epilogue,
+                                  const Operands& operands, Address packed, Team team) const {
   const Views views = job_.views(operands);
   const Tasks tasks = tasks_.shared_out(team.working);
   const bool packs = !packed && tasks.boxes() >= kBoxesToShareWeights && may_share_weights();
@@ -372,7 +395,7 @@ bool DirectCorrelate::run_after(Prologue* prologue, const Operands& operands, Ad
   if (std::ssize(tap_sets_) > volume(phases_)) {
     note(volume(phases_) > 1 ? "padding regions of phases" : "padding regions");
   }
-  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed, prologue);
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed, prologue, epilogue);
   return true;
 }
 

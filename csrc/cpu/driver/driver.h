@@ -11,6 +11,7 @@
 #include "cpu/driver/job.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
+#include "cpu/tile/epilogue.h"
 
 namespace tileconv::cpu {
 
@@ -34,6 +35,9 @@ class Driver {
   // Without `packed`, it packs for itself. False if it met a NaN or an infinity that it may have
   // spread: the result is then undefined.
   virtual bool run(const Operands& operands, Address packed, Team team) const = 0;
+  // For a whole forward pass. A driver that can apply the epilogue tile by tile overrides this.
+  virtual bool run_before(const Epilogue& epilogue, const Operands& operands, Address packed,
+                          Team team) const;
 
  protected:
   // Whether all weights may be packed at once in a run, without outgrowing the shared scratch.

@@ -11,6 +11,9 @@ struct Views {
   View input, weights, output, bias;
 };
 
+// Constant ones are packed once, for all runs.
+enum class Weights : std::uint8_t { changing, constant };
+
 struct Job {
   // The result must not be empty.
   Job(const Kernels& kernels, const Problem& problem, Pass pass);
@@ -22,6 +25,7 @@ struct Job {
   Correlation correlation;
   VectorAxis vectors = VectorAxis::channels;
   double cycles = 0;  // The planner's estimate.
+  Weights weights = Weights::changing;
 
   Views views(const Operands& operands) const;
 

@@ -92,6 +92,18 @@ struct DotProducts {
   Prefetch* prefetch;
 };
 
+// What a kernel does to its sums before it stores them: it adds the bias, which has a vector for
+// each column, and the residual, which lies as the result does. Then it clamps them. A NaN stays.
+struct Bounds {
+  float low, high;
+};
+struct Finish {
+  const void* bias = nullptr;
+  const void* residual = nullptr;  // Optional.
+  bool clamps = false;
+  Bounds bounds{};
+};
+
 // A product whose steps come in runs with constant strides, and whose columns are neighbours:
 //
 //   c[r.out + l] = (sum over runs u and i < u.count of
@@ -112,6 +124,7 @@ struct PanelProduct {
   Index run_count = 0;
   Index a_step = 1, b_step = 1;
   Start start = Start::zero;  // Or `previous`.
+  const Finish* finish = nullptr;
   // What the following product reads, to request on the way: first its b, then its a.
   const void* next_b = nullptr;
   const void* next_a = nullptr;

@@ -6,6 +6,7 @@
 //
 //   moments:  sums += d,  products += d * d
 //   apply:    result = activation(z + residual)
+//   activate: result = activation(x + residual)
 //   gate:     sums += gated,  products += gated * d,  x_grad = gated * scale
 //   correct:  x_grad = gated * scale + d * tilt + offset
 //
@@ -53,6 +54,7 @@ inline constexpr Index kFmasOfNorm = 8;
 
 struct ActivationKernels {
   void (*apply)(const Patch&);
+  void (*activate)(const Patch&);
   void (*gate)(const Patch&);
   void (*correct)(const Patch&);
 };

@@ -52,11 +52,28 @@ struct Stencil {
   Index ribbon_fmas;  // What a ribbon counts for the prefetch.
 };
 
+// A float32 depthwise layer without dilation, on a tile whose positions are as wide as the register
+// tile. The tile has the padding's columns, and those that a last ribbon of kPaddedRibbon outputs
+// reads, but not the padding's rows. The weights are as wide, and have a row for each tap.
+struct PaddedStencil {
+  const float* in;
+  Index in_row_stride, input_rows;
+  Index first_input_row, rows_between;  // Where the first window begins, and the next.
+  const float* weights;
+  Index kernel_rows;
+  float* out;
+  Index out_stride;  // From one position to the next, also across rows.
+  Index rows, columns, groups;
+  Finish finish;  // Without a residual.
+};
+inline constexpr int kPaddedRibbon = 8;
+
 struct StencilKernels {
   Index longest_ribbon, longest_run;
   bool masks_lanes;  // If not, spare groups are touched too, and positions are slow.
   void (*correlate)(const Stencil&);
   void (*reduce)(const Stencil&);
+  void (*padded[3][2])(const PaddedStencil&);  // By the kernel's width, 3, 5 or 7, and the stride.
 };
 
 }  // namespace tileconv::cpu

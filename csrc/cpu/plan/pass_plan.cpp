@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <new>
 
 #include "cpu/kernels/isa.h"
 #include "cpu/plan/dead_taps.h"
@@ -48,10 +47,11 @@ std::vector<std::byte> mapped_bias(Address bias, const ChannelMap& map, Index ch
 
 }  // namespace
 
-PassPlan::PassPlan(const Problem& problem, Pass pass, const Options& options)
+PassPlan::PassPlan(const Problem& problem, Pass pass, const Options& options, Weights weights)
     : problem_(pass == Pass::bias_gradient ? bias_sums_of(problem) : problem),
       pass_(pass),
-      options_(options) {
+      options_(options),
+      weights_(weights) {
   if (pass == Pass::both_gradients) {
     add_both_gradients();
   } else {
@@ -60,7 +60,9 @@ PassPlan::PassPlan(const Problem& problem, Pass pass, const Options& options)
 }
 
 Job PassPlan::job_of(const Problem& problem, Pass pass) const {
-  return {kernels_for(options_.isa, problem.dtype), problem, pass};
+  Job job(kernels_for(options_.isa, problem.dtype), problem, pass);
+  job.weights = weights_;
+  return job;
 }
 
 void PassPlan::add_pass(const Problem& problem, Pass pass) {
@@ -173,17 +175,14 @@ Plan PassPlan::describe() const {
 }
 
 PackedWeights PassPlan::pack(const void* w, int threads) const {
-  PackedWeights packed;
-  if (packed_bytes_ == 0) return packed;
-  packed.memory_.reset(static_cast<std::byte*>(std::aligned_alloc(kCacheLine, packed_bytes_)));
-  if (!packed.memory_) throw std::bad_alloc();
+  PackedWeights packed(packed_bytes_);
   for (const auto& stage : stages_) {
     for (const Subpass& subpass : stage) {
       if (subpass.driver->packed_elements() == 0) continue;
       const Job& job = subpass.driver->job();
       const Address weights = Address(w, problem_.dtype) + subpass.w_offset;
       subpass.driver->pack({job.correlation.weights, weights.data},
-                           {packed.memory_.get() + subpass.packed_offset, job.kernels.dtype},
+                           {packed.data() + subpass.packed_offset, job.kernels.dtype},
                            Team(threads));
     }
   }
@@ -191,7 +190,7 @@ PackedWeights PassPlan::pack(const void* w, int threads) const {
 }
 
 bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                           Team team, Prologue* prologue) const {
+                           Team team, Prologue* prologue, const Epilogue* epilogue) const {
   const Driver& driver = *subpass.driver;
   const Job& job = driver.job();
   const DType dtype = problem_.dtype;
@@ -216,12 +215,14 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
   }
   Address weights;
   if (packed != nullptr && driver.packed_elements() > 0) {
-    weights = {packed->memory_.get() + subpass.packed_offset, job.kernels.dtype};
+    weights = {packed->data() + subpass.packed_offset, job.kernels.dtype};
   }
   team = team.for_work(job.cycles);
-  const bool finished = prologue != nullptr ? static_cast<const PrologueDriver&>(driver).run_after(
-                                                  prologue, operands, weights, team)
-                                            : driver.run(operands, weights, team);
+  const bool finished = [&] {
+    if (epilogue != nullptr) return driver.run_before(*epilogue, operands, weights, team);
+    if (prologue == nullptr) return driver.run(operands, weights, team);
+    return static_cast<const PrologueDriver&>(driver).run_after(prologue, operands, weights, team);
+  }();
   if (finished && Trace::noting() != nullptr) {
     note(subpass.method->name);
     note(("tiles: " + driver.describe().tiles).c_str());
@@ -236,14 +237,15 @@ bool PassPlan::run_after(Prologue& prologue, const Operands& operands, int threa
   // A rewrite may have made channels of positions.
   if (driver == nullptr || driver->job().pass != pass_ ||
       driver->job().problem.in_channels != problem_.in_channels || !driver->takes_prologue() ||
-      !run_subpass(whole, operands, nullptr, Team(threads), &prologue)) {
+      !run_subpass(whole, operands, nullptr, Team(threads), &prologue, nullptr)) {
     return false;
   }
   note(pass_ == Pass::forward ? "prologue" : "prologue and gate");
   return true;
 }
 
-void PassPlan::run(const Operands& given, int threads, const PackedWeights* packed) const {
+void PassPlan::run(const Operands& given, int threads, const PackedWeights* packed,
+                   const Epilogue* epilogue) const {
   Operands operands = given;
   if (pass_ == Pass::bias_gradient)
     operands = {{.x = given.read.y, .y = given.read.y}, {.bias = given.written.bias}};
@@ -262,22 +264,27 @@ void PassPlan::run(const Operands& given, int threads, const PackedWeights* pack
   }
   const Team team = Team(threads).for_work(cycles());
   std::atomic<bool> finite{true};
+  // A forward pass is one subpass. Those of an input gradient each write only a part.
+  const Epilogue* const of_subpass = pass_ == Pass::forward ? epilogue : nullptr;
   for (const std::vector<Subpass>& stage : stages_) {
     // Many subpasses run side by side, and a few one after the other, each on all threads.
     const bool side_by_side = std::ssize(stage) >= Index{4} * team.working;
     if (stage.size() > 1) note(side_by_side ? "subproblems side by side" : "subproblems in turn");
     for_each_task(std::ssize(stage), side_by_side ? team : Team(1), [&](Index i) {
-      if (finite && !run_subpass(stage[i], operands, packed, side_by_side ? Team(1) : team)) {
+      if (finite && !run_subpass(stage[i], operands, packed, side_by_side ? Team(1) : team, nullptr,
+                                 of_subpass)) {
         finite = false;
       }
     });
   }
+  if (finite && epilogue != of_subpass)
+    epilogue->apply({x_layout(problem_, problem_.x), operands.written.x}, Team(threads));
   if (finite) return;
   note("run again");
   Options careful = options_;
   careful.non_finite = true;
   PassPlan(problem_, pass_ == Pass::bias_gradient ? Pass::weight_gradient : pass_, careful)
-      .run(operands, threads);
+      .run(operands, threads, nullptr, epilogue);
 }
 
 }  // namespace tileconv::cpu

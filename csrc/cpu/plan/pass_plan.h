@@ -5,25 +5,23 @@
 // A result must not overlap itself or an input. Scratch that can't be had throws std::bad_alloc.
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
 #include "cpu/driver/prologue_driver.h"
 #include "cpu/plan/planner.h"
 #include "cpu/plan/subproblem.h"
+#include "cpu/runtime/zeroed_memory.h"
 
 namespace tileconv::cpu {
 
 // The weights of a forward pass or an input gradient, as the products of one plan read them.
-class PackedWeights {
-  friend class PassPlan;
-  std::unique_ptr<std::byte, decltype(&std::free)> memory_{nullptr, std::free};
-};
+using PackedWeights = ZeroedMemory;
 
 class PassPlan {
  public:
-  PassPlan(const Problem& problem, Pass pass, const Options& options);
+  PassPlan(const Problem& problem, Pass pass, const Options& options,
+           Weights weights = Weights::changing);
 
   Plan describe() const;
   bool sweeps() const {
@@ -33,7 +31,9 @@ class PassPlan {
 
   PackedWeights pack(const void* w, int threads) const;
   // `packed` spares it the packing. It must come from this plan, and the operands' weights.
-  void run(const Operands& operands, int threads, const PackedWeights* packed = nullptr) const;
+  // An epilogue is for a forward pass or an input gradient whose result is dense.
+  void run(const Operands& operands, int threads, const PackedWeights* packed = nullptr,
+           const Epilogue* epilogue = nullptr) const;
   // A forward pass or both gradients, with x read through the prologue. False if this plan can't do
   // that, or met a NaN or an infinity: the results are then undefined.
   bool run_after(Prologue& prologue, const Operands& operands, int threads) const;
@@ -55,11 +55,12 @@ class PassPlan {
   void add_both_gradients();
   double cycles() const;
   bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                   Team team, Prologue* prologue = nullptr) const;
+                   Team team, Prologue* prologue, const Epilogue* epilogue) const;
 
   const Problem problem_;
   const Pass pass_;
   const Options options_;
+  const Weights weights_;
   std::vector<std::vector<Subpass>> stages_;
   Index packed_bytes_ = 0, held_bytes_ = 0;
   bool fills_x_ = false, fills_weights_ = false;  // Before the stages, which leave gaps there.

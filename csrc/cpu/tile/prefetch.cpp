@@ -64,6 +64,15 @@ void PrefetchQueue::add(const View& view, const Region& region) {
        });
 }
 
+void PrefetchQueue::add(Address first, Index elements) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(first.data);
+  const Index bytes =
+      std::min(elements * element_bytes(first.dtype), (kMostLines - lines_) * kCacheLine);
+  if (bytes <= 0) return;
+  runs_.push_back({begin - begin % kCacheLine, begin + bytes, bytes, 0, 1});
+  lines_ += ceil_div(bytes, kCacheLine);
+}
+
 Prefetch* PrefetchQueue::spread_over(Index fmas) {
   if (runs_.empty()) return nullptr;
   prefetch_ = {runs_.data(), runs_.data() + runs_.size(),

@@ -17,6 +17,8 @@ class PrefetchQueue {
   }
   // Queues the cache lines of a region, unless the whole tensor is small enough to be in cache.
   void add(const View& view, const Region& region);
+  // Elements that follow each other, and come from far away however few they are.
+  void add(Address first, Index elements);
   // Spreads the queue over products of this many vector FMAs in all.
   Prefetch* spread_over(Index fmas);
 

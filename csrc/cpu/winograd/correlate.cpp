@@ -27,6 +27,8 @@ constexpr Index kMostSharedRows = 256;
 constexpr Index kOutputsToShareInput = 64;
 // What a task transforms for itself at once.
 constexpr Index kOwnWeightBytes = 9 << 18;
+// The same of weights that need no staging, for each output. They then stay in L2.
+constexpr Index kOrderedTerms = 64;
 // One box is the least that a thread takes, also in a team too large to keep much scratch.
 constexpr Index kBoxBytes = 1 << 20;
 constexpr Index kMostSquaresInBox = 64;
@@ -67,11 +69,14 @@ Sizes choose_blocks(const Job& job, const Squares& shape) {
   const Index input_parts = shape.axes[0].input_parts * shape.axes[1].input_parts;
   Index most_inputs = std::min(kMostInputs, kMostSteps / (depth_taps * input_parts));
   if (sizes.shares_input) {
-    if (shape.parts() > 1) {
+    const bool is_constant = job.weights == Weights::constant;
+    if (shape.parts() > 1 || is_constant) {
       sizes.oc_block =
           Split(outputs, lanes, std::max<Index>(32, job.kernels.tile_columns * lanes)).largest();
     }
-    most_inputs = std::min(most_inputs, kOwnWeightBytes / (pair_bytes * sizes.oc_block));
+    most_inputs =
+        std::min(most_inputs, is_constant ? kOrderedTerms / (shape.parts() * depth_taps)
+                                          : kOwnWeightBytes / (pair_bytes * sizes.oc_block));
   }
   sizes.ic_block = Split(inputs, lanes, most_inputs).largest();
   return sizes;
@@ -125,11 +130,20 @@ class WinogradCorrelate final : public Driver {
   using Driver::Driver;
 
   Plan describe() const override;
-  Index packed_elements() const override { return weights_.packed_elements(); }
-  void pack(const View& weights, Address packed, Team team) const override {
-    weights_.pack(weights, packed, team);
+  Index packed_elements() const override {
+    return sizes_.shares_input ? weights_.ordered_elements() : weights_.packed_elements();
   }
-  bool run(const Operands& operands, Address packed, Team team) const override;
+  void pack(const View& weights, Address packed, Team team) const override {
+    sizes_.shares_input ? weights_.order(weights, packed, team)
+                        : weights_.pack(weights, packed, team);
+  }
+  bool run(const Operands& operands, Address packed, Team team) const override {
+    return run_with(nullptr, operands, packed, team);
+  }
+  bool run_before(const Epilogue& epilogue, const Operands& operands, Address packed,
+                  Team team) const override {
+    return run_with(&epilogue, operands, packed, team);
+  }
 
  private:
   struct Shared;
@@ -153,6 +167,8 @@ class WinogradCorrelate final : public Driver {
     return sizes_.shares_input ? input_.elements(job_.correlation.input.channels)
                                : packed_elements();
   }
+  bool run_with(const Epilogue* epilogue, const Operands& operands, Address packed,
+                Team team) const;
   void search_box(Shared& shared, Range groups, Index box) const;
   void run_on_shared_input(Shared& shared, Address points, Team team) const;
 
@@ -197,6 +213,7 @@ struct WinogradCorrelate::Shared {
   Tasks tasks;
   Address packed;
   FlatRows flat_rows;
+  const Epilogue* epilogue;
   // With a shared input: what the points now hold.
   Address input_points;
   Range groups, boxes;
@@ -285,8 +302,15 @@ class WinogradCorrelate::Worker {
 
   // Unless they are packed, transforms them, and queues the ones that follow.
   Address weights_of(Index group, Range outputs, Range inputs) {
-    if (shared_.packed)
+    if (has_transformed_weights_)
       return weights_.packed_block(shared_.packed, group, outputs.begin, inputs.begin);
+    if (shared_.packed) {
+      queue_.clear();
+      weights_.expand_ordered(plan_.weights_, shared_.packed, group, outputs, inputs,
+                              scratch_[kWeights], queue_);
+      prefetch_ = queue_.spread_over(fmas_of(outputs, inputs.size));
+      return scratch_[kWeights];
+    }
     const View& weights = views_.weights;
     weights_.expand(weights, group, outputs, inputs, scratch_[kStaging], scratch_[kWeights]);
     const Range next_outputs = inputs.end() < channels_.size
@@ -348,10 +372,11 @@ class WinogradCorrelate::Worker {
     }
     for (Index i = 0; i < boxes_.size; ++i) {
       const Points points = Points{output_, scratch_[kOutputPoints]}.from(i * tiles_.output_rows());
-      if (!tiles_.contract_output(views_.output, {boxes_.begin + i, groups_, outputs},
-                                  scratch_[kStaging], points, bias)) {
+      const Place place{boxes_.begin + i, groups_, outputs};
+      if (!tiles_.contract_output(views_.output, place, scratch_[kStaging], points, bias))
         shared_.finite = false;
-      }
+      if (shared_.epilogue != nullptr)
+        shared_.epilogue->apply(views_.output, tiles_.output_region(place));
     }
   }
 
@@ -367,10 +392,12 @@ class WinogradCorrelate::Worker {
       shared_.input_points ? plan_.input_ : tiles_.input_points(most_boxes_, plan_.sizes_.ic_block);
   const PointLayout output_ = tiles_.output_points(
       most_boxes_, std::min(plan_.sizes_.oc_block, shared_.tasks.outputs.largest()));
+  const bool has_transformed_weights_ = shared_.packed && !plan_.sizes_.shares_input;
   const std::optional<WinogradWeights> own_weights_ =
-      shared_.packed ? std::nullopt
-                     : std::make_optional<WinogradWeights>(plan_.job_, tiles_, input_, output_,
-                                                           output_.block, plan_.sizes_.ic_block);
+      has_transformed_weights_
+          ? std::nullopt
+          : std::make_optional<WinogradWeights>(plan_.job_, tiles_, input_, output_, output_.block,
+                                                plan_.sizes_.ic_block);
   const WinogradWeights& weights_ = own_weights_ ? *own_weights_ : plan_.weights_;
   const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(input_, output_, weights_),
                          kernels_.dtype};
@@ -421,9 +448,10 @@ Plan WinogradCorrelate::describe() const {
       .shared_bytes = shared_elements() * job_.element_bytes()};
 }
 
-bool WinogradCorrelate::run(const Operands& operands, Address packed, Team team) const {
+bool WinogradCorrelate::run_with(const Epilogue* epilogue, const Operands& operands, Address packed,
+                                 Team team) const {
   Shared shared{job_.views(operands), tasks_for(team.working, rounds_.largest()), packed,
-                FlatRows(job_)};
+                FlatRows(job_), epilogue};
   {
     const bool needs_scratch = sizes_.shares_input || !packed;
     const Scratch scratch(Scratch::Kind::shared, {needs_scratch ? shared_elements() : 0},
@@ -435,7 +463,7 @@ bool WinogradCorrelate::run(const Operands& operands, Address packed, Team team)
       run_tasks<Worker>(shared.tasks.count(), team, *this, shared);
     }
   }
-  if (shared.finite) make_flat_outputs_exact(job_, shared.views, shared.flat_rows, team);
+  if (shared.finite) make_flat_outputs_exact(job_, shared.views, shared.flat_rows, epilogue, team);
   return shared.finite;
 }
 

@@ -20,7 +20,7 @@ constexpr Index kUnchanged = -1, kBiasRow = 0;
 enum Buffer : std::uint8_t { kInput, kValues, kOutput };
 
 // Outputs whose windows lie wholly in the padding.
-void store_bias_beyond_input(const Job& job, const Views& views) {
+void store_bias_beyond_input(const Job& job, const Views& views, const Epilogue* epilogue) {
   const Kernels& kernels = job.kernels;
   const Range groups{0, views.output.groups}, channels{0, views.output.channels};
   for (int a = 1; a < kCoordinates; ++a) {
@@ -44,6 +44,7 @@ void store_bias_beyond_input(const Job& job, const Views& views) {
         region.runs[a] = {phase + beyond.begin * along.phase_count(), beyond.size,
                           along.phase_count()};
         store_tile(kernels, views.output, region, bias);
+        if (epilogue != nullptr) epilogue->apply(views.output, region);
       }
     }
   }
@@ -90,8 +91,13 @@ struct Tiling {
 
 class Worker {
  public:
-  Worker(const Tiling& tiling, const Views& views, const FlatRows& rows, Address weights)
-      : tiling_(tiling), views_(views), rows_(rows), weights_{tiling.weights, weights} {
+  Worker(const Tiling& tiling, const Views& views, const FlatRows& rows, const Epilogue* epilogue,
+         Address weights)
+      : tiling_(tiling),
+        views_(views),
+        rows_(rows),
+        epilogue_(epilogue),
+        weights_{tiling.weights, weights} {
     for_each_position(tiling.phases, [&](const Coordinates& number) {
       Phase& phase = phases_.emplace_back(Phase{number});
       phase.taps =
@@ -236,11 +242,29 @@ class Worker {
         std::memcpy(tile.data.data + i * bytes, values.data + sources_[i] * bytes, bytes);
     }
     store_tile(kernels_, views_.output, region, tile);
+    if (epilogue_ != nullptr) apply_epilogue_to_replaced(region);
+  }
+
+  // The other outputs have been through it already.
+  void apply_epilogue_to_replaced(const Region& all) const {
+    const auto [n, d, h, w] = all.runs;
+    for_each_position({n.count, d.count, h.count, 1}, [&](const Coordinates& at) {
+      const auto row = sources_.begin() + dot(at, tiling_.output.stride) / tiling_.oc_block;
+      for (auto first = row; first < row + w.count;) {
+        const auto end = std::find(first, row + w.count, kUnchanged);
+        const Box run{{n.first + at[0], d.first + at[1], h.first + at[2], w.first + (first - row)},
+                      {1, 1, 1, end - first}};
+        if (end > first) epilogue_->apply(views_.output, box_region(all.groups, all.channels, run));
+        if (end == row + w.count) break;
+        first = end + 1;
+      }
+    });
   }
 
   const Tiling& tiling_;
   const Views& views_;
   const FlatRows& rows_;
+  const Epilogue* const epilogue_;
   const Tile weights_;
   const Kernels& kernels_ = tiling_.job.kernels;
   const Index lanes_ = kernels_.lanes;
@@ -257,8 +281,9 @@ class Worker {
 
 }  // namespace
 
-void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows, Team team) {
-  store_bias_beyond_input(job, views);
+void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows,
+                             const Epilogue* epilogue, Team team) {
+  store_bias_beyond_input(job, views, epilogue);
   if (!rows.any()) return;
   const Tiling tiling{job};
   const View& weights = views.weights;
@@ -271,7 +296,8 @@ void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows&
               Tile{tiling.weights, shared[0]}.from(task, outputs.begin));
   });
   const Address packed = shared[0];
-  run_tasks<Worker>(tiling.grid.count() * weights.groups, team, tiling, views, rows, packed);
+  run_tasks<Worker>(tiling.grid.count() * weights.groups, team, tiling, views, rows, epilogue,
+                    packed);
 }
 
 }  // namespace tileconv::cpu

@@ -7,10 +7,13 @@
 #pragma once
 
 #include "cpu/runtime/threads.h"
+#include "cpu/tile/epilogue.h"
 #include "cpu/winograd/flat_search.h"
 
 namespace tileconv::cpu {
 
-void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows, Team team);
+// The epilogue, if there is one, is applied to what is replaced.
+void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows,
+                             const Epilogue* epilogue, Team team);
 
 }  // namespace tileconv::cpu

@@ -89,6 +89,7 @@ class WinogradTiles {
   bool contract_output(const View& output, const Place& place, Address staging,
                        const Points& points, Address bias) const;
 
+  Region output_region(const Place& place) const;
   void prefetch_input(const View& input, const Place& place, PrefetchQueue& queue) const;
   void prefetch_output(const View& output, const Place& place, PrefetchQueue& queue) const {
     queue.add(output, output_region(place));
@@ -99,7 +100,6 @@ class WinogradTiles {
                         Index all_channels) const;
   template <class Visit>
   void for_each_input_region(const Place& place, Visit visit) const;
-  Region output_region(const Place& place) const;
   bool usable_in_place(const View& view, const PointLayout& layout) const;
   Tile tile_of(const View& view, const Region& region, const PointLayout& layout,
                Address staging) const;

@@ -11,6 +11,22 @@ namespace {
 // Input channels that are staged at once: their tile stays near L1, and fills a transposition.
 constexpr Index kStagedInputs = 16;
 
+TileLayout staged_layout(const Job& job, const Squares& shape, Index outputs, Index inputs) {
+  return {job.blocking(),
+          1,
+          outputs,
+          {inputs, job.correlation.weights.size[1], shape.taps * shape.axes[0].stride(),
+           shape.taps * shape.axes[1].stride()},
+          job.kernels.dtype};
+}
+
+// The taps are staged in ascending order, with zeros where the parts reach beyond the kernel.
+Run staged_taps(const Squares& shape, int axis) {
+  const SquareAxis& along = shape.axes[axis];
+  const Index count = shape.taps * along.stride();
+  return {along.reversed ? along.kernel - count : 0, count};
+}
+
 }  // namespace
 
 WinogradWeights::WinogradWeights(const Job& job, const WinogradTiles& tiles,
@@ -29,10 +45,8 @@ WinogradWeights::WinogradWeights(const Job& job, const WinogradTiles& tiles,
       row_stride_(thin_ ? output.group_stride + job.kernels.lanes : output.part_stride),
       panel_stride_(staggered(job.correlation.axes[0].taps * input_parts_ * ic_block * row_stride_,
                               job.kernels.dtype)),
-      staged_(job.blocking(), 1, oc_block,
-              {std::min(ic_block, kStagedInputs), job.correlation.weights.size[1],
-               shape_.taps * shape_.axes[0].stride(), shape_.taps * shape_.axes[1].stride()},
-              job.kernels.dtype) {
+      staged_(staged_layout(job, shape_, oc_block, std::min(ic_block, kStagedInputs))),
+      ordered_(staged_layout(job, shape_, oc_block, ic_block)) {
   const std::array channels{ic_block, job.correlation.input.channels % ic_block};
   for (int last = 0; last < 2; ++last) {
     for (int kind = 0; kind < kPointKinds; ++kind) {
@@ -52,49 +66,74 @@ WinogradWeights::WinogradWeights(const Job& job, const WinogradTiles& tiles,
   }
 }
 
-void WinogradWeights::expand(const View& weights, Index group, Range outputs, Range inputs,
-                             Address staging, Address block, Index first_row) const {
+Region WinogradWeights::staged_region(const TensorLayout& weights, Index group, Range outputs,
+                                      Range inputs) const {
+  Region region = weight_region(weights, {group, 1}, outputs, inputs);
+  for (int i = 0; i < 2; ++i) region.runs[i + 2] = staged_taps(shape_, i);
+  return region;
+}
+
+void WinogradWeights::transform(const Tile& staged, Index outputs, Index inputs, Address block,
+                                Index first_row) const {
   const Kernels& kernels = job_.kernels;
   const AxisPhase& depth = job_.correlation.axes[0].phases[0];
-  const Tile tile{staged_, staging};
-  const Coordinates& stride = staged_.stride;
-  // The taps are staged in ascending order, with zeros where the parts reach beyond the kernel.
-  Region region = weight_region(weights, {group, 1}, outputs, {});
-  std::array<Index, 2> step{};
-  for (int i = 0; i < 2; ++i) {
-    const SquareAxis& axis = shape_.axes[i];
-    const Index count = shape_.taps * axis.stride();
-    region.runs[i + 2] = {axis.reversed ? axis.kernel - count : 0, count};
-    step[i] = (axis.tap_of(0, 1) - axis.tap_of(0, 0)) * stride[i + 2];
-  }
-  for_each_block(inputs, kStagedInputs, [&](Range some) {
-    region.runs[0] = {some.begin, some.size};
-    load_tile(kernels, weights, region, tile);
-    for (Index i = 0; i < depth.axis.kernel * shape_.parts(); ++i) {
-      const Index part = i % shape_.parts();
-      Coordinates corner{0, depth.first_tap + i / shape_.parts() * depth.tap_step};
-      for (int a = 0; a < 2; ++a) {
-        corner[a + 2] =
-            shape_.axes[a].tap_of(shape_.part_along(part, a), 0) - region.runs[a + 2].first;
-      }
-      const Index row = i / output_parts_ * ic_block_ + first_row + some.begin - inputs.begin;
-      const Index column = i % output_parts_ * (thin_ ? outputs.size : panel_stride_);
-      kernels.weight_transforms[shape_.taps].expand(
-          {.items = ceil_div(outputs.size, kernels.lanes),
-           .blocks = some.size,
-           .squares = {(tile.data + dot(corner, stride)).data, staged_.channel_stride, stride[0]},
-           .row_stride = step[0],
-           .column_stride = step[1],
-           .points = {(block + row * row_stride_ + column).data, kernels.lanes, row_stride_},
-           .point_stride = panels() * panel_stride_});
+  const Coordinates& stride = staged.layout.stride;
+  const auto step = [&](int a) {
+    return (shape_.axes[a].tap_of(0, 1) - shape_.axes[a].tap_of(0, 0)) * stride[a + 2];
+  };
+  for (Index i = 0; i < depth.axis.kernel * shape_.parts(); ++i) {
+    const Index part = i % shape_.parts();
+    Coordinates corner{0, depth.first_tap + i / shape_.parts() * depth.tap_step};
+    for (int a = 0; a < 2; ++a) {
+      corner[a + 2] =
+          shape_.axes[a].tap_of(shape_.part_along(part, a), 0) - staged_taps(shape_, a).first;
     }
+    const Index row = i / output_parts_ * ic_block_ + first_row;
+    const Index column = i % output_parts_ * (thin_ ? outputs : panel_stride_);
+    kernels.weight_transforms[shape_.taps].expand(
+        {.items = ceil_div(outputs, kernels.lanes),
+         .blocks = inputs,
+         .squares = {(staged.data + dot(corner, stride)).data, staged.layout.channel_stride,
+                     stride[0]},
+         .row_stride = step(0),
+         .column_stride = step(1),
+         .points = {(block + row * row_stride_ + column).data, kernels.lanes, row_stride_},
+         .point_stride = panels() * panel_stride_});
+  }
+}
+
+void WinogradWeights::expand(const View& weights, Index group, Range outputs, Range inputs,
+                             Address staging, Address block, Index first_row) const {
+  const Tile tile{staged_, staging};
+  for_each_block(inputs, kStagedInputs, [&](Range some) {
+    load_tile(job_.kernels, weights, staged_region(weights, group, outputs, some), tile);
+    transform(tile, outputs.size, some.size, block, first_row + some.begin - inputs.begin);
   });
+}
+
+void WinogradWeights::order(const View& weights, Address ordered, Team team) const {
+  for_each_task(weights.groups * oc_blocks_ * ic_blocks_, team, [&](Index task) {
+    const Tile tile{ordered_, ordered + task * ordered_.elements};
+    const Range inputs = block_at(take_digit(task, ic_blocks_), ic_block_, weights.size[0]);
+    const Range outputs = block_at(take_digit(task, oc_blocks_), oc_block_, weights.channels);
+    load_tile(job_.kernels, weights, staged_region(weights, task, outputs, inputs), tile);
+  });
+}
+
+void WinogradWeights::expand_ordered(const WinogradWeights& whole, Address ordered, Index group,
+                                     Range outputs, Range inputs, Address block,
+                                     PrefetchQueue& queue) const {
+  const Index elements = whole.ordered_.elements;
+  const Index offset = whole.block_number(group, outputs.begin, inputs.begin) * elements;
+  transform(Tile{whole.ordered_, ordered + offset}.from(0, outputs.begin % whole.oc_block_),
+            outputs.size, inputs.size, block, 0);
+  if (offset + elements < whole.ordered_elements())
+    queue.add(ordered + offset + elements, elements);
 }
 
 Address WinogradWeights::packed_block(Address packed, Index group, Index output,
                                       Index input) const {
-  const Index block = (group * oc_blocks_ + output / oc_block_) * ic_blocks_ + input / ic_block_;
-  return packed + block * block_elements() + output % oc_block_;
+  return packed + block_number(group, output, input) * block_elements() + output % oc_block_;
 }
 
 void WinogradWeights::pack(const View& weights, Address packed, Team team) const {

@@ -39,13 +39,30 @@ class WinogradWeights {
   // Where these channels begin.
   Address packed_block(Address packed, Index group, Index output, Index input) const;
 
+  // For few squares, reading the transformed weights would take longer than transforming them. So
+  // they are only put in order: for each group, oc_block and ic_block, as `expand` stages them.
+  Index ordered_elements() const {
+    return job_.problem.groups * oc_blocks_ * ic_blocks_ * ordered_.elements;
+  }
+  void order(const View& weights, Address ordered, Team team) const;
+  // As `expand`, from what `whole` has put in order. It queues the block that follows.
+  void expand_ordered(const WinogradWeights& whole, Address ordered, Index group, Range outputs,
+                      Range inputs, Address block, PrefetchQueue& queue) const;
+
  private:
+  Region staged_region(const TensorLayout& weights, Index group, Range outputs, Range inputs) const;
+  void transform(const Tile& staged, Index outputs, Index inputs, Address block,
+                 Index first_row) const;
+  Index block_number(Index group, Index output, Index input) const {
+    return (group * oc_blocks_ + output / oc_block_) * ic_blocks_ + input / ic_block_;
+  }
+
   const Job& job_;
   const Squares& shape_;
   const Index oc_block_, ic_block_, oc_blocks_, ic_blocks_;
   const bool thin_;
   const Index input_parts_, output_parts_, row_stride_, panel_stride_;
-  const TileLayout staged_;
+  const TileLayout staged_, ordered_;
   std::array<std::array<std::vector<StepRun>, kPointKinds>, 2> steps_;
 };
 

@@ -35,7 +35,7 @@ def _enter(forward: Forward, inputs: tuple[Any, ...], keywords: dict[str, Any]) 
     return forward(*inputs, **keywords)
 
 
-def _new_entry() -> Forward:
+def new_entry() -> Forward:
     """Dynamo keeps graphs with the code object, and what it learns of sizes under its name."""
     name = f"compiled_model_{next(_serial_numbers)}"
     return types.FunctionType(_enter.__code__.replace(co_name=name), _enter.__globals__)
@@ -110,7 +110,7 @@ class Capture:
         if whole not in self._entries:
             internals.never_capture_alone(OurConvolutions.__torch_function__)
             self._entries[whole] = torch.compile(
-                _new_entry(), backend=self._backend, fullgraph=whole, dynamic=self._dynamic
+                new_entry(), backend=self._backend, fullgraph=whole, dynamic=self._dynamic
             )
         return self._entries[whole]
 

@@ -1,12 +1,13 @@
 """Merges neighbouring operators of ours. Each rule lets a node take in the one that feeds it.
 
-The merged work happens at the later node's place, so `_can_delay` must allow the move.
+The merged work happens at the later node's place, so `can_delay` must allow the move.
 
 A checkpoint around the model may recompute in a newer graph, where numbers have become symbols. So
 no rule may save other values of the same shapes only where a number is constant.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -32,42 +33,54 @@ from tileconv._compiler.nodes import (
 )
 
 
-class _Fuser:
+class Fuser:
     def __init__(self, graph: fx.Graph) -> None:
-        self._owners = effects.owners(graph)
+        self._graph, self.owners = graph, effects.owners(graph)
         written = [target for node in graph.nodes for target in effects.written_by(node)]
         returned = graph.output_node().all_input_nodes
-        self._may_change = {self._owners[node] for node in written + returned}
+        self._may_change = {self.owners[node] for node in written + returned}
 
-    def _can_delay(self, producer: fx.Node, node: fx.Node) -> bool:
+    def apply(self, *rules: Callable[[fx.Node], bool]) -> None:
+        for node in self._graph.nodes:
+            while any(rule(node) for rule in rules):
+                pass
+
+    def can_delay(self, producer: fx.Node, node: fx.Node) -> bool:
         if len(producer.users) > 1:
             return False
-        moved = {self._owners[buffer] for buffer in _statistics_of(producer)}
-        read = {self._owners[input] for input in producer.all_input_nodes}
+        moved = {self.owners[buffer] for buffer in _statistics_of(producer)}
+        read = {self.owners[input] for input in producer.all_input_nodes}
         return not any(
             effects.disturbs(other)
-            or any(self._owners[buffer] in read for buffer in _statistics_of(other))
-            or any(self._owners[input] in moved for input in other.all_input_nodes)
+            or any(self.owners[buffer] in read for buffer in _statistics_of(other))
+            or any(self.owners[input] in moved for input in other.all_input_nodes)
             for other in effects.between(producer, node)
         )
 
     def silu(self, node: fx.Node) -> bool:
         """x * sigmoid(x)"""
-        if not _does_only(node, "scale"):
+        if not does_only(node, "scale"):
             return False
         factors = keywords(node)["input"], keywords(node)["scale"]
         for x, gate in factors, factors[::-1]:
-            is_sigmoid = (
-                _does_only(gate, "activation") and keywords(gate)["activation"] == "sigmoid"
-            )
-            if is_sigmoid and keywords(gate)["input"] is x and self._can_delay(gate, node):
-                _merge(gate, node, ACTIVATE, keywords(gate) | {"activation": "silu"})
+            is_sigmoid = does_only(gate, "activation") and keywords(gate)["activation"] == "sigmoid"
+            if is_sigmoid and keywords(gate)["input"] is x and self.can_delay(gate, node):
+                merge(gate, node, ACTIVATE, keywords(gate) | {"activation": "silu"})
                 node.meta[PARTS] = ["SiLU"]
                 return True
         return False
 
     def epilogue(self, node: fx.Node) -> bool:
         """An add, an activation or both, after a norm, a scale or an add."""
+        return self.take_in_producer(
+            node,
+            lambda producer, alike: (
+                producer.target is ACTIVATE or (producer.target is NORM and alike)
+            ),
+        )
+
+    def take_in_producer(self, node: fx.Node, suits: Callable[[fx.Node, bool], bool]) -> bool:
+        """`suits` is also told whether what is added has the shape of the sum."""
         if node.target is not ACTIVATE or keywords(node)["scale"] is not None:
             return False
         input, residual = keywords(node)["input"], keywords(node)["residual"]
@@ -77,16 +90,16 @@ class _Fuser:
             choices = sorted([(input, residual), (residual, input)], reverse=True)
         for producer, added in choices:
             if (
-                (producer.target is ACTIVATE or (producer.target is NORM and same_shape))
+                suits(producer, same_shape)
                 and keywords(producer)["activation"] == "none"
                 and (added is None or keywords(producer)["residual"] is None)
                 and added is not producer
                 and example(producer).dtype == example(node).dtype
-                and self._can_delay(producer, node)
+                and self.can_delay(producer, node)
             ):
                 arguments = {name: keywords(node)[name] for name in ("activation", "slope")}
                 arguments["residual"] = added or keywords(producer)["residual"]
-                _merge(producer, node, producer.target, keywords(producer) | arguments)
+                merge(producer, node, producer.target, keywords(producer) | arguments)
                 return True
         return False
 
@@ -95,12 +108,12 @@ class _Fuser:
             return False
         pad, own = keywords(node)["input"], list(keywords(node)["padding"])
         rank = len(keywords(node)["stride"])
-        amounts = _zeros_added_by(pad, rank)
+        amounts = zeros_added_by(pad, rank)
         if amounts is None or not all(type(amount) is int for amount in own):
             return False
         source = argument(pad, 0, "input")
         # The convolution now saves the source, and no longer a copy of it.
-        if self._owners[source] in self._may_change or not self._feeds_only_input(pad, node):
+        if self.owners[source] in self._may_change or not self._feeds_only_input(pad, node):
             return False
         arguments = keywords(node) | {"input": source}
         if all(type(amount) is int and amount >= 0 for amount in amounts):
@@ -115,7 +128,7 @@ class _Fuser:
         else:
             return False
         pad.meta[PARTS] = ["zero padding"]
-        _merge(pad, node, target, arguments)
+        merge(pad, node, target, arguments)
         return True
 
     def prologue(self, node: fx.Node) -> bool:
@@ -131,16 +144,13 @@ class _Fuser:
         for name, value in keywords(node).items():
             if name != "input":
                 arguments[f"conv_{name}" if name in ("weight", "bias", "groups") else name] = value
-        _merge(norm, node, NORM_CONVOLUTION, arguments)
+        merge(norm, node, NORM_CONVOLUTION, arguments)
         return True
 
     def _feeds_only_input(self, producer: fx.Node, convolution: fx.Node) -> bool:
-        return keywords(convolution)["weight"] is not producer and self._can_delay(
+        return keywords(convolution)["weight"] is not producer and self.can_delay(
             producer, convolution
         )
-
-
-_RULES = _Fuser.silu, _Fuser.epilogue, _Fuser.zero_padding, _Fuser.prologue
 
 
 def _statistics_of(node: fx.Node) -> list[fx.Node]:
@@ -148,14 +158,14 @@ def _statistics_of(node: fx.Node) -> list[fx.Node]:
     return [buffer for buffer in found if isinstance(buffer, fx.Node)]
 
 
-def _does_only(node: fx.Node, step: str) -> bool:
+def does_only(node: fx.Node, step: str) -> bool:
     if node.target is not ACTIVATE:
         return False
     steps = "scale", "residual", "activation"
     return [name for name in steps if keywords(node)[name] not in (None, "none")] == [step]
 
 
-def _zeros_added_by(node: fx.Node, rank: int) -> list[Any] | None:
+def zeros_added_by(node: fx.Node, rank: int) -> list[Any] | None:
     """Before and after each spatial axis, if that is all that the node does."""
     if name_of(node) != "pad" or not is_cpu_float(node):
         return None
@@ -170,7 +180,7 @@ def _zeros_added_by(node: fx.Node, rank: int) -> list[Any] | None:
     return [last_first[2 * axis + side] for axis in reversed(range(rank)) for side in (0, 1)]
 
 
-def _merge(producer: fx.Node, node: fx.Node, target: Any, arguments: dict[str, Any]) -> None:
+def merge(producer: fx.Node, node: fx.Node, target: Any, arguments: dict[str, Any]) -> None:
     become(node, target, **arguments)
     node.meta[PARTS] = producer.meta[PARTS] + node.meta[PARTS]
     node.graph.erase_node(producer)
@@ -179,7 +189,7 @@ def _merge(producer: fx.Node, node: fx.Node, target: Any, arguments: dict[str, A
 def _hand_back_lone_arithmetic(node: fx.Node) -> None:
     """torch's sum or product is exact, and as fast, unless it has a gradient to add up."""
     for step, function in ("scale", operator.mul), ("residual", operator.add):
-        if _does_only(node, step):
+        if does_only(node, step):
             input, other = keywords(node)["input"], keywords(node)[step]
             if shape_of(other) == shape_of(input) or not example(other).requires_grad:
                 become(node, function, input, other)
@@ -187,9 +197,7 @@ def _hand_back_lone_arithmetic(node: fx.Node) -> None:
 
 
 def fuse(graph: fx.Graph) -> None:
-    fuser = _Fuser(graph)
-    for node in graph.nodes:
-        while any(rule(fuser, node) for rule in _RULES):
-            pass
+    fuser = Fuser(graph)
+    fuser.apply(fuser.silu, fuser.epilogue, fuser.zero_padding, fuser.prologue)
     for node in graph.nodes:
         _hand_back_lone_arithmetic(node)

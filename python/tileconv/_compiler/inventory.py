@@ -104,12 +104,14 @@ def _of_ours(node: fx.Node) -> Operation:
         weight = nodes.example(node.kwargs.get("conv_weight", node.kwargs["weight"]))
         transposed = bool(node.kwargs.get("transposed"))
         operation.multiply_adds = _convolution_work(input, weight, result, transposed)
-    elif node.target is nodes.LINEAR:
+        if node.target is nodes.FROZEN_EXPANSION:
+            operation.multiply_adds += _size(input) * len(weight)
+    elif node.target in (nodes.LINEAR, nodes.FROZEN_LINEAR):
         operation.multiply_adds = _multiply_adds("linear", [input], result)
     return operation
 
 
-def _operations_of(graph: fx.Graph) -> Iterator[Operation]:
+def operations_of(graph: fx.Graph) -> Iterator[Operation]:
     for node in graph.nodes:
         if node.op not in ("call_function", "call_method") or not _size(nodes.example(node)):
             continue
@@ -139,7 +141,7 @@ class ListingBackend(Backend):
     def __call__(self, module: fx.GraphModule, example_inputs: object) -> Callable[..., Any]:
         graphs: list[fx.Graph] = []
         run = rewritten(module, self.algorithm, graphs.append)
-        operations = [operation for graph in graphs for operation in _operations_of(graph)]
+        operations = [operation for graph in graphs for operation in operations_of(graph)]
         ending = internals.break_reason(module)
 
         def run_and_list(*inputs: Any) -> Any:

@@ -15,6 +15,7 @@ from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     ADAPTIVE_AVG_POOL,
     CONVOLUTION,
+    FROZEN_CONVOLUTIONS,
     MEAN,
     NORM_CONVOLUTION,
     OTHER_STRIDES,
@@ -110,6 +111,8 @@ class _Layouts:
             user.replace_input_with(node, restored)
 
     def _keeps_channels_last(self, node: fx.Node) -> bool:
+        if node.target in FROZEN_CONVOLUTIONS:  # Whatever it reads.
+            return _is_map(node)
         if name_of(node) in _REORDERING:
             return False
         inputs = [first_operand(node)] if _is_convolution(node) else operands(node)

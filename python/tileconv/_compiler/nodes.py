@@ -20,6 +20,9 @@ ACTIVATE = _operators._activate.default
 ADAPTIVE_AVG_POOL = _operators._adaptive_avg_pool.default
 AVG_POOL = _operators._avg_pool.default
 CONVOLUTION = _operators.convolution.default
+FROZEN_CONVOLUTION = _operators._frozen_convolution.default
+FROZEN_EXPANSION = _operators._frozen_expansion.default
+FROZEN_LINEAR = _operators._frozen_linear.default
 LAYER_NORM = _operators._layer_norm.default
 LINEAR = _operators._linear.default
 MAX_POOL = _operators._max_pool.default
@@ -28,9 +31,12 @@ NORM = _operators._norm.default
 NORM_CONVOLUTION = _operators._norm_convolution.default
 PADDED_CONVOLUTION = _operators._padded_convolution.default
 
-CONVOLUTIONS = {CONVOLUTION, NORM_CONVOLUTION, PADDED_CONVOLUTION, convolve}
+FROZEN_CONVOLUTIONS = {FROZEN_CONVOLUTION, FROZEN_EXPANSION}
+FROZEN_LAYERS = {*FROZEN_CONVOLUTIONS, FROZEN_LINEAR}
+CONVOLUTIONS = {CONVOLUTION, NORM_CONVOLUTION, PADDED_CONVOLUTION, convolve, *FROZEN_CONVOLUTIONS}
 OURS = {
     *CONVOLUTIONS,
+    FROZEN_LINEAR,
     ACTIVATE,
     ADAPTIVE_AVG_POOL,
     AVG_POOL,

@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 from tileconv import _torch_internals as internals
 from tileconv._compiler import inventory
 from tileconv._compiler.capture import Capture, has_lazy_layers
+from tileconv._compiler.frozen import Frozen
 from tileconv._compiler.inventory import Inventory, ListingBackend, ListingMode, Operation
 from tileconv._compiler.model import check_model, compiled_forward, uncompile
 
@@ -113,12 +114,18 @@ def _in_words(name: str, found: Inventory) -> str:
 def report(model: Module, /, *inputs: Any, **keywords: Any) -> str:
     """Says what `compile` makes of `model(*inputs, **keywords)`, whether or not it is compiled.
 
+    For a frozen model, it says what `freeze` has made.
+
     It runs one forward pass, and leaves the model, the inputs and the random state as they were.
     The text is for people, and its form may change.
     """
     check_model(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model must not be scripted, but got a scripted {model.original_name}")
+    if isinstance(model, Frozen):
+        with torch.no_grad():
+            call, _, _ = model.graphs.look_up((inputs, keywords))
+        return _in_words(f"A frozen {model.extra_repr()}", Inventory(call.graph.operations, 1))
     if has_lazy_layers(model):
         raise ValueError("model has lazy layers without weights: call it once first")
     return _in_words(type(model).__name__, _take_inventory(model, (inputs, keywords)))

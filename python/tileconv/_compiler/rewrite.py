@@ -10,6 +10,8 @@ from tileconv._compiler import examples, fusions, layout, simplify, spellings, s
 from tileconv._compiler.nodes import CONVOLUTIONS, TAKEN_AS_IT_COMES, WHY_LEFT, insert_call
 from tileconv._compiler.uncaptured import our_convolutions
 
+Pass = Callable[[fx.Graph], None]
+
 
 def _copy(graph: fx.Graph) -> fx.Graph:
     """Dynamo may run the captured graph again, on fake tensors."""
@@ -27,11 +29,11 @@ def _choose_algorithm(graph: fx.Graph, algorithm: str) -> None:
             node.update_kwarg("algorithm", choice)
 
 
-def rewrite_graph(graph: fx.Graph, algorithm: str) -> None:
+def rewrite_graph(graph: fx.Graph, algorithm: str, fuse: Pass = fusions.fuse) -> None:
     simplify.drop_identities(graph)
     simplify.make_out_of_place(graph)
     spellings.use_our_operators(graph)
-    fusions.fuse(graph)
+    fuse(graph)
     layout.choose_layouts(graph)
     _choose_algorithm(graph, algorithm)
 
@@ -39,17 +41,23 @@ def rewrite_graph(graph: fx.Graph, algorithm: str) -> None:
 def rewritten(
     captured: fx.GraphModule,
     algorithm: str,
-    show: Callable[[fx.Graph], None] = lambda graph: None,
+    show: Pass = lambda graph: None,
+    prepare: Pass = lambda graph: None,
+    fuse: Pass = fusions.fuse,
 ) -> Callable[..., Any]:
-    """`show` is given the rewritten graph, and the body of each checkpoint in it."""
+    """`show` is given the rewritten graph, and the body of each checkpoint in it.
+
+    The last two are for the whole graph alone. `prepare` comes before all passes.
+    """
     module = fx.GraphModule(captured, _copy(captured.graph))
+    prepare(module.graph)
     subgraphs.repair_custom_backwards(module)
     subgraphs.use_real_checkpoints(module, lambda body: rewritten(body, algorithm, show))
     if reason := examples.why_untrusted(module.graph):
         for node in module.graph.nodes:
             node.meta.update({WHY_LEFT: reason, TAKEN_AS_IT_COMES: True})
     else:
-        rewrite_graph(module.graph, algorithm)
+        rewrite_graph(module.graph, algorithm, fuse)
     show(module.graph)
     module.recompile()
     return our_convolutions(algorithm)(module.forward) if reason else module.forward

@@ -73,3 +73,17 @@ def channels_last(tensor: Tensor) -> Tensor:
     if tensor.stride(1) == 1:
         return tensor
     return _Copy.apply(tensor, (0, *range(2, tensor.dim()), 1))
+
+
+def _plainly_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    moved = tensor.permute(order).contiguous()
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return moved.view_as(moved).permute(inverse)  # The view mends the strides of axes of size 1.
+
+
+def _plainly_channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+# The same in torch's operators alone, for a graph without gradients.
+TRACEABLE = {in_order: _plainly_in_order, channels_last: _plainly_channels_last}

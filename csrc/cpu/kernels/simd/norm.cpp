@@ -102,12 +102,12 @@ struct Moments {
   }
 };
 
-template <class T, class F>
+template <class T, class F, bool kNormalizes>
 struct Apply {
-  static constexpr int kUsed = kShift + 1;
+  static constexpr int kUsed = kNormalizes ? kShift + 1 : 0;
   static constexpr bool kSums = false;
   TILECONV_INLINE static void run(const auto& strip, Sums<T>& /*sums*/) {
-    auto z = strip.affine(strip.deviations());
+    auto z = kNormalizes ? strip.affine(strip.deviations()) : strip.load(kPatchX);
     if (strip.has(kPatchResidual)) {
       const auto residual = strip.load(kPatchResidual);
       z = strip.map([&](int i) TILECONV_INLINED { return z[i] + residual[i]; });
@@ -231,8 +231,8 @@ constexpr NormKernels with_activations(NormKernels kernels) {
     return kernels;
   } else {
     using F = Function<T, static_cast<ActivationKind>(kKind)>;
-    kernels.activations[kKind] = {run_patch<T, Apply<T, F>>, run_patch<T, Gate<T, F>>,
-                                  run_patch<T, Correct<T, F>>};
+    kernels.activations[kKind] = {run_patch<T, Apply<T, F, true>>, run_patch<T, Apply<T, F, false>>,
+                                  run_patch<T, Gate<T, F>>, run_patch<T, Correct<T, F>>};
     return with_activations<T, kKind + 1>(kernels);
   }
 }

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "cpu/kernels/simd/finish.h"
 #include "cpu/kernels/simd/weight_stationary.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
@@ -26,17 +27,19 @@ TILECONV_INLINE std::uintptr_t take_lines(Prefetch* prefetch, Index fmas, Index 
   return first;
 }
 
-// The operands of the following product, of which each step requests a line.
+// The operands of the following product. Each step requests the line that lies `pace` bytes on,
+// which spreads them over all tiles: memory can't deliver a line for each step.
 struct Ahead {
   const char *first, *end, *then, *then_end;
+  Index pace;
 
   // When all are requested, the last ones are requested again.
-  TILECONV_INLINE const char* take(Index bytes) {
+  TILECONV_INLINE const char* take(Index steps) {
     const char* const taken = first;
-    if (end - first > bytes) {
-      first += bytes;
+    if (end - first > steps * pace) {
+      first += steps * pace;
     } else if (then != nullptr) {
-      *this = {then, then_end, nullptr, nullptr};
+      *this = {then, then_end, nullptr, nullptr, pace};
     }
     return taken;
   }
@@ -48,7 +51,9 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
                           Index steps, Ahead& next) {
   using V = Vector<T>;
   const Index a_step = product.a_step;
-  const Index b_step = product.b_step;
+  const Index b_step = product.b_step, pace = next.pace;
+  const auto fetch = [](const V& /*sum*/, const T* at) { __builtin_prefetch(at); };
+  const auto add = [](V& sum, const T* at) { sum += load(at); };
   for (; tiles > 0; --tiles, rows += kRows) {
     // The first steps each request a line of the queue, since a burst would stall the FMAs.
     Index lines = 0;
@@ -56,17 +61,23 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
     if (has_work(product.prefetch)) {
       line = take_lines(product.prefetch, steps * kRows * kColumns, product.runs->count, lines);
     }
-    const char* ahead = next.take(steps * kCacheLine);
+    const char* ahead = next.take(steps);
     const T* a[kRows];
-    V sums[kRows][kColumns] = {};
+    V sums[kRows * kColumns] = {};
+    const auto for_each_sum = [&](auto* first, auto visit) TILECONV_INLINED {
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        auto* const row = first + rows[r].out;
+        TILECONV_UNROLL
+        for (int j = 0; j < kColumns; ++j) visit(sums[r * kColumns + j], row + j * kLanes<T>);
+      }
+    };
     TILECONV_UNROLL
     for (int r = 0; r < kRows; ++r) a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
-    if (product.start == Start::previous) {
-      for (int i = 0; i < kRows * kColumns; ++i) {
-        __builtin_prefetch(static_cast<T*>(product.c) + column + rows[i / kColumns].out +
-                           i % kColumns * kLanes<T>);
-      }
-    }
+    if (product.start == Start::previous || product.finish != nullptr)
+      for_each_sum(static_cast<T*>(product.c) + column, fetch);
+    if (product.finish != nullptr && product.finish->residual != nullptr)
+      for_each_sum(static_cast<const T*>(product.finish->residual) + column, fetch);
     for (const StepRun* run = product.runs; run != product.runs + product.run_count; ++run) {
       const T* b = static_cast<const T*>(product.b) + run->b + column;
       const T* const end = b + run->count * b_step;
@@ -75,7 +86,7 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
         asm("" : "+r"(at));  // Or GCC would step each row's pointer.
         if constexpr (kColumns > 1) {
           __builtin_prefetch(ahead, 0, 2);
-          ahead += kCacheLine;
+          ahead += pace;
         }
         V held[kColumns];
         TILECONV_UNROLL
@@ -85,7 +96,8 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
           // Also for one column: an FMA with an indexed operand is slower than the two apart.
           const V passing = loaded_once<2>(splat(a[r][at]));
           TILECONV_UNROLL
-          for (int j = 0; j < kColumns; ++j) sums[r][j] = fma(passing, held[j], sums[r][j]);
+          for (int j = 0; j < kColumns; ++j)
+            sums[r * kColumns + j] = fma(passing, held[j], sums[r * kColumns + j]);
         }
         b += b_step;
         at += a_step;
@@ -99,20 +111,16 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
     }
     asm volatile("" ::: "memory");  // As in multiply_tile.
     T* const c = static_cast<T*>(product.c) + column;
-    const auto finish = [&](auto total) __attribute__((always_inline)) {
+    if (product.start == Start::previous) for_each_sum(c, add);
+    if (const Finish* const finish = product.finish) {
+      const T* const bias = static_cast<const T*>(finish->bias) + column;
       TILECONV_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        T* const row = c + rows[r].out;
-        TILECONV_UNROLL
-        for (int j = 0; j < kColumns; ++j)
-          store(row + j * kLanes<T>, total(sums[r][j], row + j * kLanes<T>));
-      }
-    };
-    if (product.start == Start::previous) {
-      finish([](V sum, const T* at) { return sum + load(at); });
-    } else {
-      finish([](V sum, const T*) { return sum; });
+      for (int i = 0; i < kRows * kColumns; ++i) sums[i] += load(bias + i % kColumns * kLanes<T>);
+      if (finish->residual != nullptr)
+        for_each_sum(static_cast<const T*>(finish->residual) + column, add);
+      clamp<T>(*finish, sums);
     }
+    for_each_sum(c, [](const V& sum, T* at) { store(at, sum); });
   }
 }
 
@@ -124,10 +132,15 @@ void multiply_panel(const PanelProduct& product, Index column, Index steps, cons
   constexpr Index kMostRows = sizeof...(kRowsLessOne);
   const auto* next_b = static_cast<const char*>(next);
   const auto* next_a = static_cast<const char*>(product.next_a);
-  Ahead ahead{next_b, next_b + steps * product.b_step * sizeof(T), next_a,
-              next_a + product.next_a_elements * sizeof(T)};
   // Tiles that differ by at most one row, as in EvenPieces, but mostly without a division.
   const Index tiles = (product.row_count + kMostRows - 1) / kMostRows;
+  const Index b_row_bytes = product.b_step * Index{sizeof(T)};
+  // With an a to fetch as well, there is no time to spare.
+  const Index pace = next_a != nullptr || b_row_bytes >= tiles * kCacheLine
+                         ? kCacheLine
+                         : static_cast<int>(b_row_bytes + tiles - 1) / static_cast<int>(tiles);
+  Ahead ahead{next_b, next_b + steps * b_row_bytes, next_a,
+              next_a + product.next_a_elements * sizeof(T), pace};
   Index size = kMostRows;
   while (size * tiles - product.row_count >= tiles) --size;
   const Index shorter = size * tiles - product.row_count;
@@ -171,7 +184,8 @@ void multiply_panels(const PanelProduct& given) {
   for (Index run = 0; run < product.run_count; ++run) steps += product.runs[run].count;
   if (steps == 0) product.prefetch = nullptr;
   if (product.columns == 1 && product.run_count == 1 && steps == kLanes<T> && product.a_step == 1 &&
-      product.row_count >= kPassingRows && product.start == Start::zero) {
+      product.row_count >= kPassingRows && product.start == Start::zero &&
+      product.finish == nullptr) {
     return multiply_stationary_panel<T>(product);
   }
   const EvenPieces columns(product.columns, kTileColumns);

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/simd/lane_mask.h"
 #include "cpu/kernels/simd/multiply.h"
+#include "cpu/kernels/simd/padded_stencil.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 namespace {
@@ -189,8 +190,14 @@ void run_stencil(const Stencil& stencil) {
 }
 
 template <class T>
-constexpr StencilKernels kKernels = {kLongestRibbon, kLongestRun, kMasksLanes,
-                                     run_stencil<T, false>, run_stencil<T, true>};
+constexpr StencilKernels kKernels = {kLongestRibbon,
+                                     kLongestRun,
+                                     kMasksLanes,
+                                     run_stencil<T, false>,
+                                     run_stencil<T, true>,
+                                     {{run_padded_stencil<3, 1>, run_padded_stencil<3, 2>},
+                                      {run_padded_stencil<5, 1>, run_padded_stencil<5, 2>},
+                                      {run_padded_stencil<7, 1>, run_padded_stencil<7, 2>}}};
 
 }  // namespace
 

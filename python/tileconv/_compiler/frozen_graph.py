@@ -1,0 +1,122 @@
+"""Makes a graph of Dynamo's into a function that needs Dynamo no more, and so can be traced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tileconv import _torch_internals as internals
+from tileconv._compiler import constants, effects, folding, inventory, strides
+from tileconv._compiler.constants import VALUE
+from tileconv._compiler.nodes import FROZEN_LAYERS, example, is_tensor
+from tileconv._compiler.rewrite import rewritten
+
+
+def _own_placeholders(graph: fx.Graph, given: Sequence[Any], inputs: Sequence[Tensor]) -> None:
+    """The inputs come first. Sizes are asked of them, and all else is a constant."""
+    positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+    placeholders = graph.find_nodes(op="placeholder")
+    ordered, sizes = {}, []
+    for node, value in zip(placeholders, given, strict=True):
+        if id(value) in positions:
+            ordered[positions[id(value)]] = node
+        elif isinstance(example(node), torch.SymInt):
+            sizes.append(node)
+        else:
+            node.meta[VALUE] = value
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [*map(ordered.get, sorted(ordered)), *(n for n in placeholders if VALUE in n.meta)]:
+        first_call.prepend(node)
+    axes = [(node, axis) for node in ordered.values() for axis in range(example(node).dim())]
+    for size in sizes:
+        if size.users:
+            place = next(a for a in axes if str(example(a[0]).size(a[1])) == str(example(size)))
+            with graph.inserting_before(first_call):
+                asked = graph.call_method("size", place)
+            asked.meta[internals.EXAMPLE_VALUE] = example(size)
+            size.replace_all_uses_with(asked)
+        graph.erase_node(size)
+
+
+def _fold(graph: fx.Graph) -> None:
+    constants.fold_constants(graph)
+    folding.fold_layers(graph)
+    constants.drop_unused(graph)
+
+
+def _for_any_caller(graph: fx.Graph) -> None:
+    """A trace can't hold an autograd function, and keywords take long to pass."""
+    for node in graph.nodes:
+        if node.target is strides.with_dense_gradient:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        elif node.target in strides.TRACEABLE:
+            node.target = strides.TRACEABLE[node.target]
+        elif node.target in FROZEN_LAYERS:
+            node.args, node.kwargs = tuple(node.kwargs.values()), {}
+
+
+class FrozenGraph:
+    """It is called with the tensors among a model's inputs, and gives those that Dynamo wanted."""
+
+    def __init__(
+        self, module: fx.GraphModule, given: Sequence[Any], inputs: Sequence[Tensor], algorithm: str
+    ) -> None:
+        self.operations: list[inventory.Operation] = []
+        self._function = rewritten(
+            module,
+            algorithm,
+            show=self._finish,
+            prepare=lambda graph: _own_placeholders(graph, given, inputs),
+            fuse=_fold,
+        )
+        self.takes_sizes = internals.size_guard(self._fakes)
+
+    def _finish(self, graph: fx.Graph) -> None:
+        """It is shown the bodies of checkpoints first, and the whole graph last."""
+        self.operations += inventory.operations_of(graph)
+        placeholders = graph.find_nodes(op="placeholder")
+        inputs = [node for node in placeholders if VALUE not in node.meta]
+        owners = effects.owners(graph)
+        written = constants.written_memory(graph, owners)
+        self.state = [node.meta[VALUE] for node in written if VALUE in node.meta]
+        self.writes_inputs = not written.isdisjoint(inputs)
+        self.sets_grad_mode = any(map(internals.sets_grad_mode, graph.nodes))
+        outputs, reached = internals.leaves(graph.output_node().args), _users_of(inputs, graph)
+        self.returns_sizes = not all(map(is_tensor, outputs))
+        self.follows_inputs = [node in reached for node in outputs]
+        self.is_constant = [constants.is_constant(owners.get(node)) for node in outputs]
+        self.constants = [node.meta.pop(VALUE) for node in placeholders if VALUE in node.meta]
+        self._fakes = list(map(example, inputs))
+        _for_any_caller(graph)
+
+    def share_constants(self, other: "FrozenGraph") -> None:
+        """Graphs for other sizes mostly have the same weights, and so can share the packed ones."""
+        for position, (own, theirs) in enumerate(
+            zip(self.constants, other.constants, strict=False)
+        ):
+            if _are_equal(own, theirs) and not any(t is own or t is theirs for t in self.state):
+                self.constants[position] = theirs
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        if not self.sets_grad_mode:
+            return self._function(*inputs, *self.constants)
+        with torch.no_grad():  # The graph leaves the mode as it was when it was captured.
+            return self._function(*inputs, *self.constants)
+
+
+def _users_of(inputs: list[fx.Node], graph: fx.Graph) -> set[fx.Node]:
+    reached = set(inputs)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return reached
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    def form(tensor: Tensor) -> Any:
+        return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+    plain = all(type(t) is Tensor and t.layout == torch.strided for t in (first, second))
+    return plain and form(first) == form(second) and torch.equal(first, second)
