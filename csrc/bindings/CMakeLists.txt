@@ -1,4 +1,5 @@
 Python_add_library(_C MODULE WITH_SOABI
+  bound_operator.cpp
   convolution.cpp
   module.cpp
   observation.cpp

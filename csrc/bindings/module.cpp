@@ -1,12 +1,14 @@
 // The private Python module, tileconv._C.
 #include <pybind11/pybind11.h>
 
+#include "bindings/bound_operator.h"
 #include "bindings/convolution.h"
 #include "bindings/observation.h"
 #include "bindings/samplers.h"
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "The native part of tileconv. Private.";
+  tileconv::bind_bound_operator(module);
   tileconv::bind_convolution(module);
   tileconv::bind_observation(module);
   tileconv::bind_samplers(module);

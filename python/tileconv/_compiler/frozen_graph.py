@@ -1,16 +1,18 @@
 """Makes a graph of Dynamo's into a function that needs Dynamo no more, and so can be traced."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from tileconv import _C
 from tileconv import _torch_internals as internals
 from tileconv._compiler import constants, effects, folding, inventory, strides
 from tileconv._compiler.constants import VALUE
-from tileconv._compiler.nodes import FROZEN_LAYERS, example, is_tensor
-from tileconv._compiler.rewrite import rewritten
+from tileconv._compiler.nodes import OURS, become, example, is_tensor, name_of
+from tileconv._compiler.rewrite import copy_of, rewritten
 
 
 def _own_placeholders(graph: fx.Graph, given: Sequence[Any], inputs: Sequence[Tensor]) -> None:
@@ -45,16 +47,33 @@ def _fold(graph: fx.Graph) -> None:
     constants.drop_unused(graph)
 
 
-def _for_any_caller(graph: fx.Graph) -> None:
-    """A trace can't hold an autograd function, and keywords take long to pass."""
+def _make_traceable(graph: fx.Graph) -> None:
+    """A trace can't hold an autograd function."""
     for node in graph.nodes:
         if node.target is strides.with_dense_gradient:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
         elif node.target in strides.TRACEABLE:
             node.target = strides.TRACEABLE[node.target]
-        elif node.target in FROZEN_LAYERS:
-            node.args, node.kwargs = tuple(node.kwargs.values()), {}
+
+
+def _is_fixed(argument: Any) -> bool:
+    nodes: list[fx.Node] = []
+    fx.map_arg(argument, nodes.append)
+    return not nodes
+
+
+def _with_bound_operators(graph: fx.Graph) -> Callable[..., Any] | None:
+    """The same function with less to do in Python, for plain tensors that nobody traces."""
+    copy = copy_of(graph)
+    nodes = [n for n in copy.nodes if n.target in OURS and name_of(n).startswith("_")]
+    for node in nodes:
+        fixed = {name: value for name, value in node.kwargs.items() if _is_fixed(value)}
+        bound = _C.BoundOperator(f"tileconv::{name_of(node)}", fixed)
+        function: Any = functools.partial(bound)
+        function.__name__, function.__module__ = name_of(node), __name__  # For the generated code.
+        become(node, function, *(node.kwargs[name] for name in bound.open_names))
+    return fx.GraphModule(graph.owning_module or {}, copy).forward if nodes else None
 
 
 class FrozenGraph:
@@ -89,7 +108,8 @@ class FrozenGraph:
         self.is_constant = [constants.is_constant(owners.get(node)) for node in outputs]
         self.constants = [node.meta.pop(VALUE) for node in placeholders if VALUE in node.meta]
         self._fakes = list(map(example, inputs))
-        _for_any_caller(graph)
+        _make_traceable(graph)
+        self._quick_function = _with_bound_operators(graph)
 
     def share_constants(self, other: "FrozenGraph") -> None:
         """Graphs for other sizes mostly have the same weights, and so can share the packed ones."""
@@ -100,10 +120,12 @@ class FrozenGraph:
                 self.constants[position] = theirs
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        is_plain = all(type(input) is Tensor for input in inputs) and not torch.jit.is_tracing()
+        function = (is_plain and self._quick_function) or self._function
         if not self.sets_grad_mode:
-            return self._function(*inputs, *self.constants)
+            return function(*inputs, *self.constants)
         with torch.no_grad():  # The graph leaves the mode as it was when it was captured.
-            return self._function(*inputs, *self.constants)
+            return function(*inputs, *self.constants)
 
 
 def _users_of(inputs: list[fx.Node], graph: fx.Graph) -> set[fx.Node]:

@@ -13,7 +13,7 @@ from tileconv._compiler.uncaptured import our_convolutions
 Pass = Callable[[fx.Graph], None]
 
 
-def _copy(graph: fx.Graph) -> fx.Graph:
+def copy_of(graph: fx.Graph) -> fx.Graph:
     """Dynamo may run the captured graph again, on fake tensors."""
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph, {}))
@@ -49,7 +49,7 @@ def rewritten(
 
     The last two are for the whole graph alone. `prepare` comes before all passes.
     """
-    module = fx.GraphModule(captured, _copy(captured.graph))
+    module = fx.GraphModule(captured, copy_of(captured.graph))
     prepare(module.graph)
     subgraphs.repair_custom_backwards(module)
     subgraphs.use_real_checkpoints(module, lambda body: rewritten(body, algorithm, show))
