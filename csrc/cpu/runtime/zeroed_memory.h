@@ -11,7 +11,7 @@ namespace tileconv::cpu {
 // It is aligned to a cache line, and begins as zeros, so that equal packings have equal bytes.
 class ZeroedMemory {
  public:
-  explicit ZeroedMemory(std::size_t bytes);
+  explicit ZeroedMemory(std::size_t bytes = 0);
 
   std::byte* data() const { return data_.get(); }
   bool operator==(const ZeroedMemory& other) const;
