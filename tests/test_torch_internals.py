@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tileconv
 from launching import PYTHON, output_of
-from tileconv import _recomputation
 from tileconv import _torch_internals as internals
 from tileconv._compiler import registration
+from tileconv._convolution import recomputation
 
 PACKAGE = Path(tileconv.__file__).parent
 FEATURES = {
@@ -164,7 +164,7 @@ SLOW_CALLS = {
 }
 UNASKED = {
     "BACKEND": registration._register,
-    "PARTITIONER": _recomputation._extend_costly_operators.__wrapped__,
+    "PARTITIONER": recomputation._extend_costly_operators.__wrapped__,
 }
 AT_IMPORT = ["PER_SAMPLE", "TRACING", "TRANSFORMS"]
 

@@ -8,7 +8,7 @@ import torch
 
 import tileconv
 from tileconv import _C, _native
-from tileconv._check import check_all_devices
+from tileconv._diagnostics.check import check_all_devices
 
 
 def main() -> None:

@@ -6,9 +6,16 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from tileconv._algorithm import checked
-from tileconv._arguments import Padding, Sizes, is_same, last_axis_first, per_axis, same_padding
-from tileconv._convolve import convolve
+from tileconv._convolution.algorithm import checked
+from tileconv._convolution.arguments import (
+    Padding,
+    Sizes,
+    is_same,
+    last_axis_first,
+    per_axis,
+    same_padding,
+)
+from tileconv._convolution.call import convolve
 from tileconv._torch_internals import MODULES, Convolution, TransposedConvolution
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]

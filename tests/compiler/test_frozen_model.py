@@ -15,7 +15,7 @@ from torch import nn
 
 import tileconv
 from launching import PYTHON, output_of
-from tileconv._compiler.frozen import MOST_GRAPHS
+from tileconv._freezing.module import MOST_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "error::torch.jit.TracerWarning")
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,18 @@ def test_a_pickled_subclass(release):
     layer.load_state_dict(stock.state_dict())
     assert_same_step(layer, stock, images())
     assert type(layer) is tileconv.nn.Conv2d
+
+
+def test_a_pickle_that_names_a_function_or_class_by_its_module(release):
+    homes = {
+        "_algorithm": ["algorithm"],
+        "_compare": ["compare"],
+        "_convert": ["convert", "revert"],
+        "_explain": ["explain"],
+        "_function": ["ConvFunction"],
+        "_functional": [name for name in tileconv.__all__ if re.match(r"conv.*\dd", name)],
+    }
+    for module, names in homes.items():
+        for name in names:
+            stored = f"ctileconv.{module}\n{name}\n.".encode()
+            assert pickle.loads(stored) is getattr(tileconv, name)

@@ -1,49 +1,40 @@
 #include "aten/fused/expressions.h"
 
 #include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/batch_norm.h>
-#include <ATen/ops/gelu.h>
 #include <ATen/ops/group_norm.h>
-#include <ATen/ops/hardsigmoid.h>
-#include <ATen/ops/hardswish.h>
 #include <ATen/ops/instance_norm.h>
-#include <ATen/ops/leaky_relu.h>
-#include <ATen/ops/relu6.h>
 #include <ATen/ops/sigmoid_backward.h>
-#include <ATen/ops/silu.h>
 #include <ATen/ops/threshold_backward.h>
 
 namespace tileconv::aten::fused {
 namespace {
 
-struct TorchActivation {
-  std::string_view name;
-  at::Tensor (*apply)(const at::Tensor& x, double slope);
-};
-
-// In the order of ActivationKind.
-constexpr TorchActivation kTorchActivations[] = {
-    {"none", [](const at::Tensor& x, double) { return x; }},
-    {"relu", [](const at::Tensor& x, double) { return x.relu(); }},
-    {"relu6", [](const at::Tensor& x, double) { return at::relu6(x); }},
-    {"leaky_relu", [](const at::Tensor& x, double slope) { return at::leaky_relu(x, slope); }},
-    {"silu", [](const at::Tensor& x, double) { return at::silu(x); }},
-    {"gelu", [](const at::Tensor& x, double) { return at::gelu(x); }},
-    {"gelu_tanh", [](const at::Tensor& x, double) { return at::gelu(x, "tanh"); }},
-    {"hardswish", [](const at::Tensor& x, double) { return at::hardswish(x); }},
-    {"sigmoid", [](const at::Tensor& x, double) { return x.sigmoid(); }},
-    {"hardsigmoid", [](const at::Tensor& x, double) { return at::hardsigmoid(x); }},
-};
-static_assert(std::size(kTorchActivations) == kActivationKinds);
+at::Tensor torch_activation(const at::Tensor& input, Activation activation) {
+  if (activation.kind == ActivationKind::none) return input;
+  const ActivationFacts& facts = kActivationFacts[static_cast<int>(activation.kind)];
+  const std::string name =
+      c10::str("aten::", facts.torch_name != nullptr ? facts.torch_name : facts.name);
+  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  std::vector<c10::IValue> stack = {input};
+  if (activation.kind == ActivationKind::leaky_relu) stack.emplace_back(activation.slope);
+  if (facts.torch_mode != nullptr) stack.emplace_back(facts.torch_mode);
+  const std::vector<c10::Argument>& parameters = handle.schema().arguments();
+  while (stack.size() < parameters.size())
+    stack.push_back(parameters[stack.size()].default_value().value());
+  handle.callBoxed(stack);
+  return std::move(stack.front()).toTensor();
+}
 
 }  // namespace
 
 Activation parse_activation(std::string_view name, double slope) {
   for (int kind = 0; kind < kActivationKinds; ++kind) {
-    if (kTorchActivations[kind].name == name) return {static_cast<ActivationKind>(kind), slope};
+    if (kActivationFacts[kind].name == name) return {static_cast<ActivationKind>(kind), slope};
   }
   std::string names;
-  for (const TorchActivation& known : kTorchActivations) {
+  for (const ActivationFacts& known : kActivationFacts) {
     names.append(names.empty() ? "" : ", ").append(known.name);
   }
   C10_THROW_ERROR(ValueError,
@@ -104,7 +95,7 @@ at::Tensor torch_activate(at::Tensor input, const at::Tensor& scale, const at::T
                           Activation activation) {
   if (scale.defined()) input = input.mul(scale);
   if (residual.defined()) input = input.add(residual);
-  return kTorchActivations[static_cast<int>(activation.kind)].apply(input, activation.slope);
+  return torch_activation(input, activation);
 }
 
 at::Tensor replay_activate(const at::Tensor& input, const at::Tensor& scale,

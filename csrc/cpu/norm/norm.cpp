@@ -64,12 +64,6 @@ bool measure_around(std::vector<double>& centers, const NormProblem& problem, Ch
   return near;
 }
 
-// Whether computing the derivative a second time takes longer than writing the gated gradient.
-bool is_slow(ActivationKind kind) {
-  using enum ActivationKind;
-  return kind == silu || kind == gelu || kind == gelu_tanh || kind == sigmoid;
-}
-
 }  // namespace
 
 void measure_statistics(const NormProblem& problem, const void* x, double* statistics,
@@ -144,7 +138,7 @@ void Norm::backward(const void* x, const void* result, const void* grad,
   const bool corrects = problem_.measures && grads.x != nullptr;
   // A 16-bit tensor would round the gated gradient on its way to the second pass.
   const bool keeps_gated = corrects && element_bytes(problem_.shape.dtype) > 2 &&
-                           (grads.residual != nullptr || is_slow(activation.kind));
+                           (grads.residual != nullptr || kActivationFacts[static_cast<int>(activation.kind)].is_slow);
   void* const gated = keeps_gated && grads.residual == nullptr ? grads.x : grads.residual;
   const bool sums_wanted = corrects || grads.weight || grads.bias;
   ChannelSums sums = passes_.gate(

@@ -9,10 +9,7 @@ No code is generated. The rewritten graph runs as it is, under autograd.
     nodes, effects         what the passes may ask about a node
     examples               whether Dynamo's fake tensors tell the truth
     strides                the changes of layout that a rewritten graph calls
-    frozen, frozen_capture `freeze`: which graph serves which call, and how one is captured
-    frozen_graph           a graph that runs without Dynamo
-    constants, folding     its passes in the place of fusions
-    report, inventory      what happened, in words
+    inventory              the operations of a graph, for `report`
 
 Importing these files does not import Dynamo, which takes seconds.
 """

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from tileconv._algorithm import checked
 from tileconv._compiler.rewrite import rewritten
+from tileconv._convolution.algorithm import checked
 
 
 class _Counter(threading.local):

@@ -22,6 +22,7 @@ from tileconv import _torch_internals as internals
 from tileconv._compiler.backend import Backend, graphs_on_this_thread
 from tileconv._compiler.uncaptured import OurConvolutions, our_convolutions
 
+PACKAGE = Path(__file__).parents[1]
 GRAPH_LIMIT = 256
 # Calls in a row that may be captured anew, although neither the inputs nor the model seem changed.
 FUTILE_LIMIT = 4
@@ -169,8 +170,6 @@ class Capture:
 
 
 def describe_break(message: str, stack: Any) -> str:
-    frames = [
-        frame for frame in stack or () if Path(frame.filename).parent != Path(__file__).parent
-    ]
+    frames = [frame for frame in stack or () if Path(frame.filename).parent.parent != PACKAGE]
     place = f"{frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`: " if frames else ""
     return place + textwrap.shorten(message.strip().partition("\n")[0], 80)

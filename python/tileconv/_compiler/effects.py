@@ -9,6 +9,7 @@ from torch import fx
 
 from tileconv import _torch_internals as internals
 from tileconv._compiler.nodes import (
+    ACTIVATIONS,
     CONVOLUTION_NAMES,
     OURS,
     all_examples,
@@ -42,8 +43,8 @@ _FRESH = {
     *names("add sub rsub mul div truediv true_divide neg abs pow square sqrt rsqrt reciprocal"),
     *names("exp log log1p sin cos erf clamp clip clamp_min clamp_max maximum minimum where"),
     *names("addcmul lerp masked_fill lt le gt ge eq ne"),
-    *names("relu relu6 leaky_relu silu gelu hardswish sigmoid hardsigmoid hardtanh tanh"),
-    *names("elu selu celu mish softplus prelu glu softmax log_softmax"),
+    *ACTIVATIONS,
+    *names("hardtanh tanh elu selu celu mish softplus prelu glu softmax log_softmax"),
     *names("batch_norm instance_norm group_norm layer_norm linear matmul convolution"),
     *names("sum mean amax amin var std cat concat concatenate stack clone flip roll"),
     *names("pad constant_pad_nd interpolate pixel_shuffle pixel_unshuffle"),

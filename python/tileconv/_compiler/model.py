@@ -11,9 +11,9 @@ from torch import fx
 from torch.nn import Module
 
 from tileconv import _torch_internals as internals
-from tileconv._algorithm import checked
 from tileconv._compiler.backend import Backend
 from tileconv._compiler.capture import Capture
+from tileconv._convolution.algorithm import checked
 
 Model = TypeVar("Model", bound=Module)
 

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tileconv import _C
 from tileconv import _torch_internals as internals
-from tileconv._convolve import convolve
+from tileconv._convolution.call import convolve
 
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 CONVOLUTION_NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+# Those of core/activation.h that torch.nn.functional has under the same name, with their words.
+ACTIVATIONS = {n: words for n, words in _C.ACTIVATIONS.items() if hasattr(torch.nn.functional, n)}
 
 _operators = torch.ops.tileconv
 ACTIVATE = _operators._activate.default

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from tileconv._algorithm import resolved
 from tileconv._compiler import examples, fusions, layout, simplify, spellings, subgraphs
 from tileconv._compiler.nodes import CONVOLUTIONS, TAKEN_AS_IT_COMES, WHY_LEFT, insert_call
 from tileconv._compiler.uncaptured import our_convolutions
+from tileconv._convolution.algorithm import resolved
 
 Pass = Callable[[fx.Graph], None]
 

@@ -12,6 +12,7 @@ from tileconv import _torch_internals as internals
 from tileconv._compiler import effects
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
+    ACTIVATIONS,
     OTHER_STRIDES,
     STAND_INS,
     all_examples,
@@ -33,14 +34,9 @@ _OUT_OF_PLACE: dict[str, tuple[Callable[..., Any], int]] = {
     "mul": (torch.mul, 2),
     "div": (torch.div, 2),
     "truediv": (operator.truediv, 2),
-    "relu": (F.relu, 1),
-    "relu6": (F.relu6, 1),
+    **{name: (getattr(F, name), 1) for name in ACTIVATIONS},
     "leaky_relu": (F.leaky_relu, 2),
-    "silu": (F.silu, 1),
-    "hardswish": (F.hardswish, 1),
-    "hardsigmoid": (F.hardsigmoid, 1),
     "hardtanh": (F.hardtanh, 3),
-    "sigmoid": (torch.sigmoid, 1),
 }
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import fx
 
-from tileconv._arguments import same_padding_for_kernel
 from tileconv._compiler import effects, nodes
 from tileconv._compiler.effects import Kind
 from tileconv._compiler.nodes import example, is_cpu_float, is_tensor, name_of, shape_of
-from tileconv._convolve import convolve
+from tileconv._convolution.arguments import same_padding_for_kernel
+from tileconv._convolution.call import convolve
 
 Call = tuple[Any, dict[str, Any], str]  # The operator, its arguments, and the operation in words.
 Spelling = Callable[..., Call]
@@ -195,14 +195,7 @@ def _activation(name: str, words: str, input: Any, inplace: bool = False) -> Cal
     return _activate(words, input, activation=name)
 
 
-for _name, _words in {
-    "relu": "ReLU",
-    "relu6": "ReLU6",
-    "silu": "SiLU",
-    "hardswish": "Hardswish",
-    "sigmoid": "sigmoid",
-    "hardsigmoid": "hard sigmoid",
-}.items():
+for _name, _words in nodes.ACTIVATIONS.items():  # Those with settings are spelt again below.
     _SPELLINGS[_name] = partial(_activation, _name, _words)
 
 

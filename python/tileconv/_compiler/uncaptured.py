@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tileconv import _algorithm, _functional
 from tileconv import _torch_internals as internals
 from tileconv._compiler.nodes import CONVOLUTION_NAMES, FLOAT_TYPES
+from tileconv._convolution import functions
+from tileconv._convolution.algorithm import algorithm as with_algorithm
 
-_OURS = {getattr(torch, name): getattr(_functional, name) for name in CONVOLUTION_NAMES}
+_OURS = {getattr(torch, name): getattr(functions, name) for name in CONVOLUTION_NAMES}
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -43,5 +44,5 @@ class OurConvolutions(TorchFunctionMode):
 def our_convolutions(
     algorithm: str, mode: Callable[[], OurConvolutions] = OurConvolutions
 ) -> Iterator[None]:
-    with nullcontext() if algorithm == "auto" else _algorithm.algorithm(algorithm), mode():
+    with nullcontext() if algorithm == "auto" else with_algorithm(algorithm), mode():
         yield

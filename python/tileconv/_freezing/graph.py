@@ -9,10 +9,11 @@ from torch import Tensor, fx
 
 from tileconv import _C
 from tileconv import _torch_internals as internals
-from tileconv._compiler import constants, effects, folding, inventory, strides
-from tileconv._compiler.constants import VALUE
+from tileconv._compiler import effects, inventory, strides
 from tileconv._compiler.nodes import OURS, become, example, is_tensor, name_of
 from tileconv._compiler.rewrite import copy_of, rewritten
+from tileconv._freezing import constants, folding
+from tileconv._freezing.constants import VALUE
 
 
 def _own_placeholders(graph: fx.Graph, given: Sequence[Any], inputs: Sequence[Tensor]) -> None:

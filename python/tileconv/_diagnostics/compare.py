@@ -18,9 +18,9 @@ from torch.nn import Module
 from tileconv import _C
 from tileconv import _torch_internals as internals
 from tileconv._compiler.model import compile, compiled_forward
-from tileconv._convert import convert_layers, named_modules, revert
-from tileconv._enable import Scope
-from tileconv._explain import PASSES
+from tileconv._conversion.modules import convert_layers, named_modules, revert
+from tileconv._conversion.process import Scope
+from tileconv._diagnostics.explain import PASSES
 from tileconv._torch_internals import Convolution
 
 # Each row takes turns between its sides until it has spent this long, within these counts.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tileconv._algorithm import resolved
+from tileconv._convolution.algorithm import resolved
 from tileconv._torch_internals import FORWARD_MODE, TRANSFORMS
 
 _forward = torch.ops.tileconv.convolution.default

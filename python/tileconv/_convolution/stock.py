@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileconv._arguments import (
+from tileconv._convolution.arguments import (
     Padding,
     Sizes,
     is_same,

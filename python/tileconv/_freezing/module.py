@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from tileconv import _torch_internals as internals
-from tileconv._algorithm import checked
 from tileconv._compiler.capture import has_lazy_layers
-from tileconv._compiler.frozen_capture import Arguments, CapturedCall, capture_call
 from tileconv._compiler.model import check_model, uncompile
+from tileconv._convolution.algorithm import checked
+from tileconv._freezing.capture import Arguments, CapturedCall, capture_call
 
 MOST_GRAPHS = 8
 _MOST_REMEMBERED_SIZES = 256

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from tileconv import _C, _stock
-from tileconv._algorithm import resolved
-from tileconv._arguments import (
+from tileconv import _C
+from tileconv._convolution import stock
+from tileconv._convolution.algorithm import resolved
+from tileconv._convolution.arguments import (
     Padding,
     Sizes,
     batched,
@@ -47,7 +48,7 @@ def convolve(
         groups = integer("groups", groups)
         if isinstance(weight, _PER_SAMPLE_TYPES) or isinstance(bias, _PER_SAMPLE_TYPES):
             _check_hand_over(algorithm)
-            return _stock.convolve(
+            return stock.convolve(
                 rank, transposed, input, weight, bias,
                 stride, padding, dilation, output_padding, groups,
             )  # fmt: skip
@@ -61,7 +62,7 @@ def convolve(
     if not torch.jit.is_scripting():
         to_onnx = _exporting_to_onnx()
         if len(pads) > rank and (to_onnx or _traced_from_sizes(pads)):
-            batch, pads = _stock.padded_evenly(batch, pads)
+            batch, pads = stock.padded_evenly(batch, pads)
         if to_onnx:  # ONNX has no use for our kernels, and its exporters know torch's operator.
             result = torch.convolution(
                 batch, weight, bias, strides, pads, dilations, transposed, extra, groups

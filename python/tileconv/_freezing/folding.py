@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv._compiler.constants import add_constant, is_constant, value_of
 from tileconv._compiler.fusions import Fuser, does_only, merge, zeros_added_by
 from tileconv._compiler.nodes import (
     ACTIVATE,
@@ -22,6 +21,7 @@ from tileconv._compiler.nodes import (
     keywords,
     shape_of,
 )
+from tileconv._freezing.constants import add_constant, is_constant, value_of
 
 _FROZEN = {CONVOLUTION: FROZEN_CONVOLUTION, LINEAR: FROZEN_LINEAR}
 _GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups", "algorithm"

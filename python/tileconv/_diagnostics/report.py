@@ -14,9 +14,9 @@ from torch.nn import Module, Parameter
 from tileconv import _torch_internals as internals
 from tileconv._compiler import inventory
 from tileconv._compiler.capture import Capture, has_lazy_layers
-from tileconv._compiler.frozen import Frozen
 from tileconv._compiler.inventory import Inventory, ListingBackend, ListingMode, Operation
 from tileconv._compiler.model import check_model, compiled_forward, uncompile
+from tileconv._freezing.module import Frozen
 
 _MOST_BREAKS = 5
 

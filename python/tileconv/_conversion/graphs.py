@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from tileconv import _stock, nn
-from tileconv._arguments import is_same, last_axis_first
-from tileconv._convolve import convolve
+from tileconv import nn
+from tileconv._convolution import stock
+from tileconv._convolution.arguments import is_same, last_axis_first
+from tileconv._convolution.call import convolve
 
 
 def _is_computed(value: Any) -> bool:
@@ -22,7 +23,7 @@ def _for_convolve(*arguments: Any) -> Any:
     stride, padding, dilation = arguments[5:8]
     if is_same(padding) and _is_computed([stride, dilation]):
         return None
-    return _stock.convolve(*arguments[:-1])
+    return stock.convolve(*arguments[:-1])
 
 
 def _for_operator(
@@ -46,7 +47,7 @@ def _for_operator(
     if len(padding) > rank and transposed:
         crop, padding = [-amount for amount in last_axis_first(padding)], [0] * rank
     elif len(padding) > rank:
-        input, padding = _stock.padded_evenly(input, padding)
+        input, padding = stock.padded_evenly(input, padding)
     output = torch.ops.aten.convolution.default(
         input, weight, bias, stride, padding, dilation, transposed, output_padding, groups
     )
@@ -56,7 +57,7 @@ def _for_operator(
 # Each adds the nodes that stand for a call of its key and returns the last, or else None.
 _REWRITES: dict[Any, Callable[..., Any]] = {
     convolve: _for_convolve,
-    nn._pad_to_same: _stock.pad_to_same,
+    nn._pad_to_same: stock.pad_to_same,
     torch.ops.tileconv.convolution: _for_operator,
     torch.ops.tileconv.convolution_backward: lambda *arguments, **keywords: None,
 }
@@ -97,11 +98,13 @@ def revert_graph(module: torch.nn.Module) -> list[str]:
         as_proxy: Any = partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(node.graph))
         arguments, keywords = fx.map_arg((node.args, node.kwargs), as_proxy)
         with node.graph.inserting_before(node):
-            stock = _REWRITES[_target(node)](*arguments, **keywords)
-        if stock is None:
+            replacement = _REWRITES[_target(node)](*arguments, **keywords)
+        if replacement is None:
             left.append(node.name)
             continue
-        stock.node.meta = {key: value for key, value in node.meta.items() if key != "is_wrapped"}
-        node.replace_all_uses_with(stock.node)
+        replacement.node.meta = {
+            key: value for key, value in node.meta.items() if key != "is_wrapped"
+        }
+        node.replace_all_uses_with(replacement.node)
         node.graph.erase_node(node)
     return left

@@ -3,8 +3,8 @@
 import torch.fx
 from torch import Tensor
 
-from tileconv._arguments import Padding, Sizes
-from tileconv._convolve import convolve
+from tileconv._convolution.arguments import Padding, Sizes
+from tileconv._convolution.call import convolve
 
 # It branches on shapes, which a symbolic trace doesn't have, so the graph holds it as one node.
 torch.fx.wrap("convolve")

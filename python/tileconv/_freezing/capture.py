@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from tileconv import _torch_internals as internals
 from tileconv._compiler.capture import describe_break, new_entry
-from tileconv._compiler.frozen_graph import FrozenGraph
+from tileconv._freezing.graph import FrozenGraph
 
 # A first call may fill a cache, and the next two must then be alike.
 _MOST_CALLS = 3

@@ -4,7 +4,7 @@ import threading
 
 from tileconv import _C
 from tileconv import _torch_internals as internals
-from tileconv._algorithm import checked
+from tileconv._convolution.algorithm import checked
 
 
 class Scope:

@@ -14,9 +14,9 @@ import torch
 from torch.nn.utils import parametrize
 
 from tileconv import nn
-from tileconv._algorithm import checked
 from tileconv._compiler.model import check_model, uncompile
-from tileconv._graphs import revert_graph, set_graph_algorithm
+from tileconv._conversion.graphs import revert_graph, set_graph_algorithm
+from tileconv._convolution.algorithm import checked
 from tileconv._torch_internals import MODULES, Convolution
 
 Model = TypeVar("Model", bound=torch.nn.Module)

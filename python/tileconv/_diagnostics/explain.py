@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tileconv import _C
-from tileconv._algorithm import resolved
-from tileconv._arguments import (
+from tileconv._convolution.algorithm import resolved
+from tileconv._convolution.arguments import (
     Padding,
     Sizes,
     batched,
