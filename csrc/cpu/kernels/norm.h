@@ -69,7 +69,7 @@ struct LayerPatch {
   void* statistics;               // kLayerStatistics elements for each row, which `backward` reads.
   void *weight_sums, *bias_sums;  // Elements that `backward` adds to, up to a whole vector.
 };
-inline constexpr Index kLayerStatistics = 3;
+inline constexpr Index kLayerStatistics = 2;
 
 struct NormKernels {
   void (*moments)(const Patch&);

@@ -1,7 +1,7 @@
 // Layer norm. Its passes over a row find that in the cache.
 //
-// A row's statistics are a center near its mean, the rest of the mean, and the inverse of the
-// standard deviation.
+// A row's statistics are a center near its mean, and the inverse of the standard deviation. The
+// rest of the mean is summed again in the backward pass, so that no more is saved than torch saves.
 #pragma once
 
 #include "cpu/kernels/norm.h"
@@ -42,44 +42,53 @@ TILECONV_INLINE T* row_of(const Rows& rows, Index row) {
   return static_cast<T*>(rows.data) + row * rows.stride;
 }
 
-// Each step goes through all rows, so that the end of one sum overlaps the next row's.
+// The means of a row's deviations from a center, and of their squares.
+template <class T>
+TILECONV_INLINE RowMeans row_moments(const LayerPatch& patch, Index row, T center) {
+  const T* x = row_of<T>(patch.x, row);
+  return row_means<T>(patch.length,
+                      [=](Index i, auto lanes, auto& sum, auto& squares) TILECONV_INLINED {
+                        const Vector<T> deviation = lanes.only(lanes.load(x + i) - center);
+                        sum += deviation;
+                        squares = fma(deviation, deviation, squares);
+                      });
+}
+
+// Each step goes through so many rows, so that the end of one sum overlaps the next row's.
+inline constexpr Index kRowsTogether = 16;
+
 template <class T>
 void layer_forward(const LayerPatch& given) {
   const LayerPatch patch = given;
   const auto statistics = [&](Index row) {
     return static_cast<T*>(patch.statistics) + row * kLayerStatistics;
   };
-  const auto moments = [&](Index row, T center) TILECONV_INLINED {
-    const T* x = row_of<T>(patch.x, row);
-    return row_means<T>(patch.length,
-                        [=](Index i, auto lanes, auto& sum, auto& squares) TILECONV_INLINED {
-                          const Vector<T> deviation = lanes.only(lanes.load(x + i) - center);
-                          sum += deviation;
-                          squares = fma(deviation, deviation, squares);
-                        });
-  };
-  for (Index row = 0; row < patch.rows; ++row) {
-    const T first = *row_of<T>(patch.x, row);
-    statistics(row)[0] = static_cast<T>(first + moments(row, first).first);
-  }
-  for (Index row = 0; row < patch.rows; ++row) {
-    const auto [rest, squares] = moments(row, statistics(row)[0]);
-    const double variance = squares - rest * rest;
-    statistics(row)[1] = static_cast<T>(rest);
-    statistics(row)[2] =
-        static_cast<T>(1 / __builtin_sqrt((variance < 0 ? 0 : variance) + patch.eps));
-  }
   const auto *weight = static_cast<const T*>(patch.weight),
              *bias = static_cast<const T*>(patch.bias);
-  for (Index row = 0; row < patch.rows; ++row) {
-    const T center = statistics(row)[0], rest = statistics(row)[1], inverse = statistics(row)[2];
-    const T* x = row_of<T>(patch.x, row);
-    T* result = row_of<T>(patch.result, row);
-    for_each_vector<T>(0, patch.length, [&](Index i, auto lanes) TILECONV_INLINED {
-      prefetch(x + i, patch.rows * patch.x.stride);
-      const Vector<T> normal = (lanes.load(x + i) - center - rest) * inverse;
-      lanes.store(result + i, fma(normal, lanes.load(weight + i), lanes.load(bias + i)));
-    });
+  for (Index begin = 0; begin < patch.rows; begin += kRowsTogether) {
+    const Index end = smaller(patch.rows, begin + kRowsTogether);
+    T rests[kRowsTogether];
+    for (Index row = begin; row < end; ++row) {
+      const T first = *row_of<T>(patch.x, row);
+      statistics(row)[0] = static_cast<T>(first + row_moments(patch, row, first).first);
+    }
+    for (Index row = begin; row < end; ++row) {
+      const auto [rest, squares] = row_moments(patch, row, statistics(row)[0]);
+      const double variance = squares - rest * rest;
+      rests[row - begin] = static_cast<T>(rest);
+      statistics(row)[1] =
+          static_cast<T>(1 / __builtin_sqrt((variance < 0 ? 0 : variance) + patch.eps));
+    }
+    for (Index row = begin; row < end; ++row) {
+      const T center = statistics(row)[0], rest = rests[row - begin], inverse = statistics(row)[1];
+      const T* x = row_of<T>(patch.x, row);
+      T* result = row_of<T>(patch.result, row);
+      for_each_vector<T>(0, patch.length, [&](Index i, auto lanes) TILECONV_INLINED {
+        prefetch(x + i, (end - begin) * patch.x.stride);
+        const Vector<T> normal = (lanes.load(x + i) - center - rest) * inverse;
+        lanes.store(result + i, fma(normal, lanes.load(weight + i), lanes.load(bias + i)));
+      });
+    }
   }
 }
 
@@ -91,7 +100,8 @@ void layer_backward(const LayerPatch& given) {
        *bias_sums = static_cast<T*>(patch.bias_sums);
   for (Index row = 0; row < patch.rows; ++row) {
     const T* statistics = static_cast<const T*>(patch.statistics) + row * kLayerStatistics;
-    const T center = statistics[0], rest = statistics[1], inverse = statistics[2];
+    const T center = statistics[0], inverse = statistics[1];
+    const auto rest = static_cast<T>(row_moments(patch, row, center).first);
     const T *x = row_of<T>(patch.x, row), *grad = row_of<T>(patch.grad, row);
     const auto normal_at = [&](Index i, auto lanes) TILECONV_INLINED {
       return lanes.only((lanes.load(x + i) - center - rest) * inverse);
