@@ -5,11 +5,15 @@
 #
 # With -DTILECONV_TORCH=OFF, only the folders that are free of torch and Python are built.
 cmake_minimum_required(VERSION 3.24)
+if(CMAKE_HOST_WIN32)
+  message(FATAL_ERROR "tileconv does not build on Windows. Build it in WSL, as on Linux.")
+endif()
 project(tileconv LANGUAGES CXX)
 
 option(TILECONV_TORCH "Build the operator library and the Python module" ON)
 set(TILECONV_OUTPUT_DIR ${PROJECT_SOURCE_DIR}/python/tileconv
     CACHE PATH "The package folder that receives the binaries")
+set(TILECONV_TORCH_DIR "" CACHE PATH "The folder of the torch to build for, if not Python's own")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -28,6 +32,7 @@ if(TILECONV_TORCH)
   include(cmake/torch.cmake)
   include(cmake/cuda.cmake)
 endif()
+include(cmake/openmp.cmake)
 
 add_subdirectory(csrc/core)
 add_subdirectory(csrc/cpu)

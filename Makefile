@@ -5,6 +5,9 @@ BUILD := build/inplace
 DEV := .venv/requirements-dev.installed
 TOOLS := .venv/requirements-tools.installed
 CASES ?= 5000
+CLANG ?= clang++-19
+# Further minor releases for `make wheel`, as in TORCH="2.12 2.14".
+TORCH ?=
 # The C++ tests ask for more threads than there are cores, and those should not spin.
 RUN_CPP := OMP_WAIT_POLICY=passive
 WITHOUT_TORCH := $(VENV)/bin/cmake -S . -G Ninja -DTILECONV_TORCH=OFF
@@ -14,7 +17,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 .PHONY: demo bench build lint wheel clean
 .PHONY: test test-python test-cpp test-cuda test-sanitized test-neon test-old-cpus
-.PHONY: check-cuda test-install test-pretrained
+.PHONY: test-clang check-macos check-cuda test-install test-pretrained
 
 demo: build
 	$(VENV)/bin/python examples/train.py $(ARGS)
@@ -61,6 +64,29 @@ test-neon: | .venv/requirements.installed
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/norm_differential 100 2000000
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/pool_differential 100 2000000
 
+# The whole package built by clang, and a sample of the tests. -O1 halves the time of the build.
+test-clang: $(DEV)
+	$(VENV)/bin/cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG) \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -DPython_EXECUTABLE=$(VENV)/bin/python \
+	  -DTILECONV_OUTPUT_DIR=$(CURDIR)/build/clang/site/tileconv
+	$(VENV)/bin/cmake --build build/clang --target all cpu_differential norm_differential pool_differential
+	$(RUN_CPP) build/clang/tests/cpp/cpu_differential 1000 5000000
+	$(RUN_CPP) build/clang/tests/cpp/norm_differential 300 5000000
+	$(RUN_CPP) build/clang/tests/cpp/pool_differential 300 5000000
+	tar -c -C python --exclude _binaries tileconv | tar -x -C build/clang/site
+	$(VENV)/bin/python -m pytest -o "pythonpath=build/clang/site tests" -o cache_dir=build/clang/cache \
+	  tests/test_openmp.py tests/test_cpu_runtime.py tests/test_enable.py tests/released \
+	  tests/samplers/test_golden.py
+
+# Compiles and links the package for macOS, against torch's wheel for it. Needs Debian's llvm-19.
+check-macos: .venv/requirements-macos-cross.installed | .venv/requirements.installed
+	test -d build/macos/torch || $(VENV)/bin/pip install --no-deps --no-compile --target build/macos \
+	  --platform macosx_14_0_arm64 $$(grep ^torch== requirements.txt)
+	$(VENV)/bin/cmake -S . -B build/macos -G Ninja --toolchain cmake/macos_cross.cmake \
+	  -DPython_EXECUTABLE=$(VENV)/bin/python -DTILECONV_TORCH_DIR=$(CURDIR)/build/macos/torch \
+	  -DTILECONV_OUTPUT_DIR=$(CURDIR)/build/macos/site/tileconv
+	$(VENV)/bin/cmake --build build/macos --target all cpu_differential
+
 # qemu plays a CPU without AVX and one without AVX-512, and stops at an instruction that they lack.
 test-old-cpus: $(BUILD)/build.ninja
 	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential norm_differential pool_differential
@@ -83,9 +109,10 @@ test-cuda: $(BUILD)/build.ninja
 check-cuda: $(DEV)
 	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --strict
 
-# The wheel in a new environment, and the C++ example.
+# The wheel in a new environment, the C++ example, and each way of installing with pip and uv.
 test-install: wheel build
-	$(VENV)/bin/python -m pytest tests/test_packaging.py -m slow -k "not git"
+	$(VENV)/bin/python -m pytest tests/test_packaging.py tests/test_installers.py -m slow \
+	  -k "not test_install_from_git"
 
 test-pretrained: $(DEV) build
 	$(VENV)/bin/python -m pytest tests/test_pretrained.py -m download $(ARGS)
@@ -105,12 +132,14 @@ lint: $(DEV) $(BUILD)/build.ninja
 wheel: $(DEV)
 	rm -rf dist build/wheel
 	mkdir -p build/tmp
-	TMPDIR=$(CURDIR)/build/tmp $(VENV)/bin/python -m build --no-isolation --outdir build/wheel
+	cmake/fetch_torch.sh build/torch $(TORCH)
+	TILECONV_TORCH_DIRS="$$(printf '%s:' $(TORCH:%="$(CURDIR)/build/torch/%/torch"))$$TILECONV_TORCH_DIRS" \
+	  TMPDIR=$(CURDIR)/build/tmp $(VENV)/bin/python -m build --no-isolation --outdir build/wheel
 	cmake/repair_wheel.sh build/wheel/*.whl dist
 	cp build/wheel/*.tar.gz dist
 
 clean:
-	rm -rf build dist python/*.egg-info python/tileconv/*.so python/tileconv/built_for_torch.txt
+	rm -rf build dist python/*.egg-info python/tileconv/_binaries
 
 $(BUILD)/build.ninja: | .venv/requirements.installed
 	$(VENV)/bin/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python

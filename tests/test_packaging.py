@@ -1,8 +1,6 @@
 """Building and installing. `make test-install` runs the slow tests that CI runs."""
 
-import os
 import shutil
-import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -11,8 +9,9 @@ import pytest
 import torch
 
 import tileconv
+from commands import ROOT, run
+from tileconv import _native
 
-ROOT = Path(__file__).parents[1]
 TORCH_VERSION = torch.__version__.split("+")[0]
 TORCH_MINOR = TORCH_VERSION.rsplit(".", 1)[0]
 
@@ -29,33 +28,40 @@ for _ in range(40):
     optimizer.step()
 assert loss < 1e-4, loss
 assert len(list(tileconv.WeightedSampler([1.0, 2.0], 5))) == 5
-assert len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}) == 1
+if sys.platform == "linux":
+    assert len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}) == 1
 print(importlib.metadata.version("tileconv"))
 """
 
 
-def run(*command, cwd, fails=False, **variables):
-    """Runs a command that can't see the checkout's package, and returns all that it printed."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=cwd,
-        env={**environment, **{name: str(value) for name, value in variables.items()}},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert (done.returncode != 0) == fails, done.stdout
-    return done.stdout
+@pytest.fixture
+def binaries(tmp_path):
+    """Those for this torch, in a copy of the package that holds no others."""
+    package, folder = tmp_path / "tileconv", _native.BINARIES_DIR
+    shutil.copytree(_native.PACKAGE_DIR, package, ignore=shutil.ignore_patterns("_binaries"))
+    return shutil.copytree(folder, package / folder.relative_to(_native.PACKAGE_DIR))
 
 
-def test_import_under_another_torch_says_how_to_rebuild(tmp_path):
-    package = shutil.copytree(Path(tileconv.__file__).parent, tmp_path / "tileconv")
-    (package / "built_for_torch.txt").write_text("2.1.0\n")
-    (package / "libtileconv.so").write_text("Loading this would fail.")
-    output = run(sys.executable, "-c", "import tileconv", cwd=tmp_path, fails=True)
-    assert "ImportError: tileconv was built for torch 2.1, but this is torch" in output
-    assert "pip install" in output
+def import_error(folder, *flags):
+    output = run(sys.executable, *flags, "-c", "import tileconv", cwd=folder, fails=True)
+    return output[output.rindex("Error: ", 0, output.rindex("pip install")) :]
+
+
+def test_import_under_another_torch_says_what_there_is_and_how_to_rebuild(tmp_path, binaries):
+    shutil.copytree(binaries, binaries.with_name("torch1.13"))
+    binaries.rename(binaries.with_name("torch1.9"))
+    message = import_error(tmp_path)
+    assert f"binaries for torch 1.9, 1.13, but this is torch {torch.__version__}" in message
+    assert "--no-cache-dir ." in message and "pip install 'torch==1.13.*'" in message
+
+
+def test_import_without_torch_says_which_to_install(tmp_path, binaries):
+    assert f"pip install 'torch=={TORCH_MINOR}.*'" in import_error(tmp_path, "-S")
+
+
+def test_binaries_that_do_not_load_get_a_plain_message(tmp_path, binaries):
+    (binaries / _native.LIBRARY.name).write_text("Loading this fails.")
+    assert f"binaries for torch {_native.built_for_torch()} don't load" in import_error(tmp_path)
 
 
 def build_output(tmp_path, **variables):
@@ -76,6 +82,19 @@ def test_an_old_torch_gets_a_plain_message(tmp_path):
     assert "needs torch 2.11 or newer" in build_output(tmp_path, PYTHONPATH=tmp_path)
 
 
+def test_a_folder_without_torch_gets_a_plain_message(tmp_path):
+    assert "is not torch's folder" in build_output(tmp_path, TILECONV_TORCH_DIRS=tmp_path)
+
+
+def test_windows_is_sent_to_wsl():
+    script = (
+        "import runpy, sys, setuptools; setuptools.setup = lambda **given: None;"
+        "setup = runpy.run_path('setup.py'); sys.platform = 'win32';"
+        "setup['CMakeBuild'](setuptools.Distribution()).run()"
+    )
+    assert "Install it in WSL" in run(sys.executable, "-c", script, cwd=ROOT, fails=True)
+
+
 def installed_version(folder, *pip_arguments):
     """Installs into a new environment that has this torch, and trains a model there."""
     venv.create(folder / "venv", with_pip=True)
@@ -89,9 +108,8 @@ def installed_version(folder, *pip_arguments):
 @pytest.mark.slow
 def test_wheel(tmp_path):
     (wheel,) = ROOT.glob("dist/*.whl")  # From `make wheel`.
-    assert "manylinux" in wheel.name
-    version = installed_version(tmp_path, wheel)
-    assert version.startswith(f"{tileconv.__version__}+torch{TORCH_MINOR}.")
+    assert "manylinux" in wheel.name or sys.platform != "linux"
+    assert installed_version(tmp_path, wheel) == tileconv.__version__
 
 
 @pytest.mark.slow
@@ -99,7 +117,7 @@ def test_wheel(tmp_path):
 def test_install_from_git(tmp_path, editable):
     run("git", "clone", ROOT, "clone", cwd=tmp_path)
     source = ["-e", "./clone"] if editable else [f"git+{(tmp_path / 'clone').as_uri()}"]
-    assert f"+torch{TORCH_MINOR}." in installed_version(tmp_path, *source)
+    assert installed_version(tmp_path, *source) == tileconv.__version__
 
 
 @pytest.mark.slow

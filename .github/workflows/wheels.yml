@@ -9,12 +9,11 @@ permissions:
   contents: read
 
 jobs:
-  wheels:
+  wheels: # pyproject.toml lists the releases of Python and of torch.
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        torch: ["2.11", "2.12", "2.13", "2.14"]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v5
@@ -23,9 +22,7 @@ jobs:
           python-version: "3.11"
       - run: pip install cibuildwheel==4.3.5
       - run: cibuildwheel --output-dir dist
-        env:
-          TORCH_MINOR: ${{ matrix.torch }}
       - uses: actions/upload-artifact@v4
         with:
-          name: wheels-${{ matrix.runner }}-torch${{ matrix.torch }}
+          name: wheels-${{ matrix.runner }}
           path: dist/*.whl

@@ -1,5 +1,4 @@
 option(TILECONV_PORTABLE512 "For tests: portable 64-byte vectors, in place of avx512 and portable" OFF)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Each folder includes only those before it. Those from direct to pool are siblings.
 add_library(tileconv_cpu STATIC convolution.cpp)

@@ -29,7 +29,7 @@ from tileconv._sampling.factors import mixed_repeat_factors, repeat_factors
 from tileconv._sampling.samplers import ClassBalancedSampler, RepeatFactorSampler, WeightedSampler
 from tileconv._scheduler import MultiplicativeLR
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ClassBalancedSampler",

@@ -24,15 +24,14 @@ def main() -> None:
         help="also run every family of kernels on the CPU and each GPU, against float64",
     )
     options = parser.parse_args()
-    library = _native.PACKAGE_DIR / f"libtileconv.{'dylib' if sys.platform == 'darwin' else 'so'}"
     if options.library:
-        print(library)
+        print(_native.LIBRARY)
         return
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {
         "tileconv": f"{tileconv.__version__}, built for torch {_native.built_for_torch()}",
-        "library": library,
+        "library": _native.LIBRARY,
         "torch": torch.__version__,
         "python": platform.python_version(),
         "system": platform.platform(),
