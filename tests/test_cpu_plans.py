@@ -16,6 +16,7 @@ PASSES = ["forward", "input_gradient", "weight_gradient"]
 LAYERS = read_layers()
 OTHER_LAYERS = read_layers(Path(TABLE).with_name("other_layers.csv"))
 THREAD_BYTES = 8 * 2**20
+STAND_INS = ["amx_stand_in", "avx512_bf16_stand_in"]
 
 
 def unfilled(shape, layout, dtype):
@@ -27,19 +28,19 @@ def unfilled(shape, layout, dtype):
     return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
 
 
-def plans(layer, dtype=torch.float32, **choice):
+def plans(layer, dtype=torch.float32, isas=None, **choice):
     for layout in layer.layouts:
         input = unfilled((layer.batch, layer.c_in, *layer.input), layout, dtype)
         weight = unfilled(layer.weight_shape, layout, dtype)
         arguments = layer.stride, layer.padding, layer.dilation, layer.transposed, [0], layer.groups
-        for isa in _C.available_isas():
+        for isa in isas or _C.available_isas():
             for name in PASSES:
                 yield _C.plan(name, input, weight, *arguments, isa=isa, **choice)
 
 
-def assert_scratch_bounded(layer, dtype):
+def assert_scratch_bounded(layer, dtype, isas=None):
     weight_bytes = torch.Size(layer.weight_shape).numel() * max(4, dtype.itemsize)
-    for plan in plans(layer, dtype):
+    for plan in plans(layer, dtype, isas):
         assert plan.thread_bytes <= THREAD_BYTES + 4 * weight_bytes, (layer, plan.tiles)
         assert plan.shared_bytes <= THREAD_BYTES + 5 * weight_bytes, (layer, plan.tiles)
 
@@ -96,6 +97,7 @@ def extreme_layers(draw):
 @given(extreme_layers(), st.sampled_from([torch.float32, torch.float64]))
 def test_scratch_is_bounded_for_any_layer(layer, dtype):
     assert_scratch_bounded(layer, dtype)
+    assert_scratch_bounded(layer, torch.bfloat16, STAND_INS)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -11,10 +11,10 @@ ROWS = [
     ["core"],
     ["cpu/base"],
     ["cpu/runtime"],
-    ["cpu/kernels", "cpu/kernels/simd"],
+    ["cpu/kernels", "cpu/kernels/simd", "cpu/kernels/simd/units"],
     ["cpu/tile"],
     ["cpu/driver"],
-    ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/norm", "cpu/pool"],
+    ["cpu/direct", "cpu/depthwise", "cpu/winograd", "cpu/bfloat16", "cpu/norm", "cpu/pool"],
     ["cpu/plan"],
     ["cpu", "cpu/frozen"],
     ["aten"],
@@ -28,8 +28,12 @@ MAY_INCLUDE = {
 }
 # Compiled for each instruction set, so it reaches the others through the table in kernels.h alone.
 for allowed in MAY_INCLUDE.values():
-    allowed.discard("cpu/kernels/simd")
+    allowed -= {"cpu/kernels/simd", "cpu/kernels/simd/units"}
 MAY_INCLUDE["cpu/kernels/simd"] |= {"cpu/kernels", "cpu/kernels/simd"}
+MAY_INCLUDE["cpu/kernels/simd/units"] |= {
+    "cpu/kernels/simd/units",
+    *MAY_INCLUDE["cpu/kernels/simd"],
+}
 MAY_INCLUDE |= {"cuda": {"core", "cuda"}, "sampler": {"core", "sampler"}}
 MAY_INCLUDE["aten"].add("cuda")
 MAY_INCLUDE["bindings"].add("sampler")

@@ -13,6 +13,7 @@ target_link_libraries(frozen_differential PRIVATE tileconv_cpu)
 
 add_executable(cpu_parts cpu_parts.cpp)
 target_link_libraries(cpu_parts PRIVATE tileconv_cpu)
+target_compile_options(cpu_parts PRIVATE -Wno-psabi)  # It passes vectors wider than the target has.
 
 find_package(Threads REQUIRED)
 add_executable(sampler_streams sampler_streams.cpp)

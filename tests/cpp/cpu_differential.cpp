@@ -4,7 +4,8 @@
 //
 // Each case draws a pass, an instruction set, a family and its vector axis. It also checks that
 // nothing outside the result is touched, and that other numbers of threads, and weights that were
-// packed beforehand, give the same bits. A long run must reach every method and variant.
+// packed beforehand, give the same bits. A long run must reach every method and variant. Some cases
+// go on to a bfloat16 unit: a stand-in, or one that the host has.
 #include <csignal>
 #include <cstdio>
 #include <map>
@@ -13,7 +14,9 @@
 #include <string>
 
 #include "cpu/convolution.h"
+#include "cpu/kernels/isa.h"
 #include "cpu/plan/pass_plan.h"
+#include "cpu/runtime/amx.h"
 #include "cpu/runtime/trace.h"
 #include "pass_case.h"
 
@@ -22,6 +25,7 @@ namespace {
 
 // Fewer cases might miss a method or a variant by chance.
 constexpr Index kCasesToReachAll = 5000;
+constexpr Index kCasesForOneOnUnit = 4;
 constexpr Index kCasesForOneWide = 701;
 constexpr Index kCasesForOneStreamed = 1201;
 // What the drivers and kernels note, beside the name of their method.
@@ -58,6 +62,22 @@ constexpr const char* kVariants[] = {
     "squares in place",
     "thin parts",
 };
+// Likewise on a bfloat16 unit.
+constexpr const char* kVariantsOfUnits[] = {
+    "pairs in place",
+    "pairs of an unfolded tap",
+    "pairs of joined taps",
+    "pairs of several unfolded taps",
+    "pairs with a staged output",
+    "pairs with shared weights",
+    "pairs of several boxes",
+};
+
+using Notes = std::map<std::string, Index>;
+
+bool is_on_unit(const cpu::Method& method) {
+  return std::string_view(method.name).ends_with("in pairs");
+}
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
 
@@ -210,6 +230,33 @@ void check_wide(Random& random, const std::string& isa, Pass pass) {
 
 std::string current_case;
 
+// One in three is pointwise, which few random problems are.
+void check_unit(Random& random, const std::string& isa) {
+  const cpu::Options options{
+      .family = Family::direct, .isa = isa, .vectors = cpu::VectorAxis::channels};
+  const auto pass = static_cast<Pass>(random.between(0, 2));
+  const bool pointwise = random.one_in(3);
+  const double most_work = random.one_in(25) ? 2e7 : 1e6;
+  Problem problem, padded;
+  do {
+    problem = random_shape(random);
+    for (Axis& axis : problem.axes) {
+      if (pointwise) axis = {.input = axis.input, .output = axis.input};
+    }
+    padded = problem;  // A stand-in takes its time over spare lanes too.
+    Index& columns = pass == Pass::input_gradient ? padded.in_channels : padded.out_channels;
+    columns = round_up(columns, cpu::kSumLanes);
+  } while (work_of(padded) > most_work);
+  problem.dtype = DType::bfloat16;
+  lay_out_randomly(random, problem, pass);
+  current_case += "then pass " + std::to_string(static_cast<int>(pass)) + " on " + isa + " of " +
+                  describe(problem) + "\n" + cpu::plan(problem, pass, options).tiles + "\n";
+  check_case(random, problem, pass, options, false);
+  if (pass == Pass::weight_gradient && random.one_in(4)) {
+    check_both_gradients(random, problem, {.isa = isa, .vectors = options.vectors});
+  }
+}
+
 // A guard page was touched.
 void report_crash(int /*signal*/) {
   [[maybe_unused]] const auto written =
@@ -218,7 +265,7 @@ void report_crash(int /*signal*/) {
 }
 
 // Prints how often each method and variant ran, and returns how many never did.
-Index count_unreached(const std::map<std::string, std::map<std::string, Index>>& notes_by_isa) {
+Index count_unreached(const std::map<std::string, Notes>& notes_by_isa, bool of_units) {
   Index unreached = 0;
   const auto report = [&](const char* what, bool on_every_isa) {
     std::printf("%-32s", what);
@@ -232,17 +279,46 @@ Index count_unreached(const std::map<std::string, std::map<std::string, Index>>&
     std::puts(reached ? "" : " NOT REACHED");
     unreached += reached ? 0 : 1;
   };
-  for (const cpu::Method& method : cpu::methods()) report(method.name, true);
-  for (const char* variant : kVariants) report(variant, false);
+  for (const cpu::Method& method : cpu::methods()) {
+    if (is_on_unit(method) == of_units) report(method.name, true);
+  }
+  if (of_units) {
+    for (const char* variant : kVariantsOfUnits) report(variant, true);
+    for (const char* variant : {"pairs with dropped rows", "several chunks"})
+      report(variant, false);
+  } else {
+    for (const char* variant : kVariants) report(variant, false);
+  }
   return unreached;
 }
 
 int run_cases(Index count, Index first_seed) {
   std::signal(SIGSEGV, report_crash);
-  const std::vector<std::string> isas = cpu::available_isas();
-  std::map<std::string, std::map<std::string, Index>> notes_by_isa;
+  std::vector<std::string> isas, units = cpu::stand_in_isas();
+  for (const std::string& isa : cpu::available_isas()) {
+    if (cpu::unit_for(isa) == nullptr) {
+      isas.push_back(isa);
+    } else if (isa != "amx" || cpu::request_amx()) {
+      units.push_back(isa);  // If it fails its own check, its methods are never reached.
+    } else {
+      std::puts("Linux refuses AMX, so only its stand-in is tested.");
+    }
+  }
+  const bool streams = isas.front() == "avx512" && &cpu::kernels_for("", DType::float32) ==
+                                                       &cpu::kernels_for("avx512", DType::float32);
+  std::map<std::string, Notes> notes_by_isa, notes_by_unit;
   std::map<std::string, Index> cases_by_isa;
   Index failures = 0;
+  const auto attempt = [&failures](Notes& notes, const auto& check) {
+    const cpu::Trace trace;
+    try {
+      check(trace);
+    } catch (const std::runtime_error& error) {
+      ++failures;
+      std::printf("%s: %s", error.what(), current_case.c_str());
+    }
+    for (const auto& [what, times] : trace.seen.notes) ++notes[what];
+  };
   for (Index seed = first_seed; seed < first_seed + count; ++seed) {
     Random random(seed);
     const auto pass = static_cast<Pass>(random.between(0, 2));
@@ -264,8 +340,7 @@ int run_cases(Index count, Index first_seed) {
                    std::to_string(static_cast<int>(pass)) + ", " + options.isa + "\n" +
                    describe(problem) + "\n" + std::string(name(plan.family)) + ": " + plan.tiles +
                    "; " + plan.reason + "\n";
-    const cpu::Trace trace;
-    try {
+    attempt(notes_by_isa[options.isa], [&](const cpu::Trace& trace) {
       check_case(random, problem, pass, options, plan.family == Family::winograd);
       if (random.one_in(8)) check_thin(random, options, most_work, current_case);
       if (pass != Pass::weight_gradient && cases_by_isa[options.isa]++ % kCasesForOneWide == 100) {
@@ -274,20 +349,21 @@ int run_cases(Index count, Index first_seed) {
       }
       if ((seed + 1) % kCasesForOneStreamed == 0) {
         check_streamed(random, seed / kCasesForOneStreamed);
-        if (cpu::default_isa() == "avx512" && !trace.seen.notes.contains("streamed"))
+        if (streams && !trace.seen.notes.contains("streamed"))
           throw std::runtime_error("nothing was streamed");
       }
       if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
         current_case += "then both gradients\n";
         check_both_gradients(random, problem, options);
       }
-    } catch (const std::runtime_error& error) {
-      ++failures;
-      std::printf("%s: %s", error.what(), current_case.c_str());
-    }
-    for (const auto& [what, times] : trace.seen.notes) ++notes_by_isa[options.isa][what];
+    });
+    if (seed % kCasesForOneOnUnit != 0) continue;
+    const std::string& isa = units[seed / kCasesForOneOnUnit % units.size()];
+    attempt(notes_by_unit[isa], [&](const cpu::Trace& /*trace*/) { check_unit(random, isa); });
   }
-  const bool reached_all = count < kCasesToReachAll || count_unreached(notes_by_isa) == 0;
+  const bool reached_all =
+      count < kCasesToReachAll ||
+      count_unreached(notes_by_isa, false) + count_unreached(notes_by_unit, true) == 0;
   std::printf("%lld of %lld cases failed\n", static_cast<long long>(failures),
               static_cast<long long>(count));
   return failures == 0 && reached_all ? 0 : 1;

@@ -5,12 +5,21 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <random>
 #include <vector>
 
 #include "cpu/driver/tasks.h"
+#include "cpu/kernels/isa.h"
+#include "cpu/plan/planner.h"
 #include "cpu/runtime/pages.h"
+
+// As the library compiles them, so these share its tile registers.
+#define TILECONV_TARGET stand_ins
+#define TILECONV_VECTOR_BYTES 64
+#define TILECONV_VECTOR_REGISTERS 32
+#include "cpu/kernels/simd/units/instructions.h"
 
 namespace {
 
@@ -123,9 +132,124 @@ void check_mappings() {
   std::printf("%zu results added %ld mappings.\n", kResults, static_cast<long>(added));
 }
 
+Job layer(DType dtype, Index groups) {
+  constexpr Index kChannels = 256, kPositions = 1000;
+  const Index each = kChannels / groups;
+  Problem p{.dtype = dtype,
+            .groups = groups,
+            .in_channels = each,
+            .out_channels = each,
+            .x = {0, 1, {0, 0, kChannels}},
+            .w = {each * each, each, 1},
+            .y = {0, 1, {0, 0, kChannels}}};
+  p.axes[2] = {.input = kPositions, .output = kPositions};
+  return {kernels_for("", dtype), p, Pass::forward};
+}
+
+void check_choice_of_unit() {
+  static int requests = 0, products = 0;
+  static const UnitKernels &amx = unit_for("amx_stand_in")->kernels,
+                           &dots = unit_for("avx512_bf16_stand_in")->kernels;
+  const auto grant = [] { return ++requests > 0; };
+  const auto refuse = [] { return ++requests < 0; };
+  const Job dense = layer(DType::bfloat16, 1);
+  const auto chosen = [](const Job& job, const Unit& unit) {
+    return rank_methods(job, {}, &unit).front().estimate.unit;
+  };
+  UnitKernels counted = amx, wrong = amx;
+  counted.multiply = [](const PairProduct& product) {
+    ++products;
+    amx.multiply(product);
+  };
+  wrong.multiply = [](const PairProduct& product) {  // In the last bit of the last result.
+    amx.multiply(product);
+    const Index last = product.rows[product.row_count - 1].out + product.columns - 1;
+    static_cast<std::uint16_t*>(product.c)[last] ^= 1;
+  };
+
+  const Unit next(dots), refused(counted, refuse, &next), granted(counted, grant, &next);
+  require(chosen(layer(DType::bfloat16, 256), granted) == nullptr && requests == 0,
+          "nothing is asked for a layer that has no use for the unit");
+  require(chosen(dense, refused) == &dots && chosen(dense, refused) == &dots,
+          "a unit that is refused gives way to the next");
+  require(requests == 1 && products == 0, "it is asked for once, and never runs");
+  require(chosen(dense, granted) == &counted && chosen(dense, granted) == &counted,
+          "a unit that is granted and exact is used");
+  require(requests == 2 && products == 1, "it is asked for and checked once");
+  require(chosen(dense, Unit(wrong, grant, &next)) == &dots, "a wrong unit gives way to the next");
+  require(chosen(dense, Unit(wrong)) == nullptr, "the last unit gives way to float32");
+  for (const DType dtype : {DType::float32, DType::float64, DType::float16}) {
+    for (const Candidate& candidate : rank_methods(layer(dtype, 1), {.isa = "amx_stand_in"})) {
+      require(candidate.estimate.unit == nullptr, "the units are for bfloat16 alone");
+    }
+  }
+  for (const std::string& isa : available_isas()) {
+    const Unit* unit = unit_for(isa);
+    require((unit != nullptr) == (isa == "amx" || isa == "avx512_bf16"),
+            "just two sets have units");
+    for (; unit != nullptr; unit = unit->next) {
+      require(&unit->kernels != &amx && &unit->kernels != &dots, "a stand-in must be named");
+    }
+  }
+  std::puts("A bfloat16 unit is used only if it is granted and exact.");
+}
+
+// The differential test counts on these to catch what the CPU would.
+void check_stand_ins() {
+  using namespace stand_ins;
+  const auto faults = [](const std::function<void(TileShapes&)>& change) {
+    TileShapes shapes{.palette = 1, .row_bytes = {64, 8, 64}, .rows = {3, 3, 2}};
+    change(shapes);
+    const Words zeros[16] = {};
+    try {
+      ldtilecfg(shapes);
+      tileloadd<1>(zeros, sizeof(Words));
+      tdpbf16ps<0, 1, 2>();
+    } catch (const std::runtime_error&) {
+      return true;
+    }
+    return false;
+  };
+  require(!faults([](TileShapes&) {}), "tiles that match are multiplied");
+  const std::function<void(TileShapes&)> mistakes[] = {
+      [](TileShapes& s) { s.palette = 0; },
+      [](TileShapes& s) { s.palette = 2; },
+      [](TileShapes& s) { s.reserved[13] = 1; },
+      [](TileShapes& s) { s.start_row = 3; },
+      [](TileShapes& s) { s.rows[0] = s.rows[1] = 17; },
+      [](TileShapes& s) { s.row_bytes[0] = s.row_bytes[2] = 68; },
+      [](TileShapes& s) { s.row_bytes[0] = s.row_bytes[2] = 62; },
+      [](TileShapes& s) { s.row_bytes[3] = 64; },
+      [](TileShapes& s) { s.row_bytes[8] = s.rows[8] = 4; },
+      [](TileShapes& s) { s.rows[0] = 2; },
+      [](TileShapes& s) { s.rows[2] = 3; },
+      [](TileShapes& s) { s.row_bytes[2] = 32; }};
+  for (const auto& mistake : mistakes) {
+    require(faults(mistake), "a wrong configuration faults", &mistake - mistakes);
+  }
+  require(Unit(unit_for("amx_stand_in")->kernels).usable() && tile_registers.shapes.palette == 0,
+          "a product releases the tiles");
+
+  const auto dot = [](float sum, std::uint32_t a, std::uint32_t b) {
+    return vdpbf16ps(splat(sum), Words{} + a, Words{} + b)[0];
+  };
+  require(dot(1, 0x4040'4000, 0x40a0'4080) == 1 + 3 * 5 + 2 * 4, "both terms of a pair count");
+  require(dot(-0x1p24F, 0x4580'3e80, 0x4580'3f80) == 0.25F, "the second term is added first");
+  require(dot(0, 0x007f, 0x7e00) == 0 && dot(0, 0x0080, 0x3f00) == 0, "subnormals are zeros");
+  const auto round = [](std::uint32_t value) {
+    return vcvtne2ps2bf16(Floats{}, from_bits(Words{} + value))[0];
+  };
+  require(round(0x3f80'8000) == 0x3f80 && round(0x3f81'8000) == 0x3f82, "ties go to even");
+  require(round(0x7f80'0001) == 0x7fc0 && round(0x807f'ffff) == 0x8000,
+          "NaN stays, and zero's sign");
+  std::puts("The stand-ins fault and round as the manual says.");
+}
+
 }  // namespace
 
 int main() {
+  check_choice_of_unit();
+  check_stand_ins();
   check_cells();
   check_mappings();
 }

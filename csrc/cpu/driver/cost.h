@@ -35,7 +35,8 @@ Cost operator*(double factor, Cost cost);
 
 struct Estimate {
   Cost cost;
-  bool wastes_scratch = false;  // Then it is the last resort, whatever its cost.
+  bool wastes_scratch = false;        // Then it is the last resort, whatever its cost.
+  const UnitKernels* unit = nullptr;  // The job's, if the method runs on it.
 };
 
 // For each vector of a register tile, whatever its number of steps.

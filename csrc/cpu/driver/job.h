@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/driver/correlation.h"
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/pairs.h"
 
 namespace tileconv::cpu {
 
@@ -26,6 +26,7 @@ struct Job {
   VectorAxis vectors = VectorAxis::channels;
   double cycles = 0;  // The planner's estimate.
   Weights weights = Weights::changing;
+  const UnitKernels* unit = nullptr;  // For bfloat16, where the instruction set has one.
 
   Views views(const Operands& operands) const;
 

@@ -7,7 +7,13 @@
 #include <vector>
 
 #include "cpu/kernels/norm.h"
+#include "cpu/kernels/unit.h"
+#include "cpu/runtime/amx.h"
 #include "cpu/runtime/threads.h"
+
+#if defined(TILECONV_HAS_UNITS)
+#include <cpuid.h>
+#endif
 
 #define TILECONV_DECLARE_TARGET(target)        \
   namespace target {                           \
@@ -23,13 +29,46 @@ TILECONV_DECLARE_TARGET(neon)
 TILECONV_DECLARE_TARGET(portable)
 TILECONV_DECLARE_TARGET(portable512)
 
+namespace units {
+extern const UnitKernels kDotProducts, kAmx;
+}
+namespace stand_ins {
+extern const UnitKernels kDotProducts, kAmx;
+}
+
 namespace {
 
 struct Target {
   std::string name;
   const InstructionSet* kernels;
   const NormKernels* norms;  // For float32 and float64.
+  const Unit* unit = nullptr;
 };
+
+Target with_unit(const Target& base, const char* name, const Unit& unit) {
+  return {name, base.kernels, base.norms, &unit};
+}
+
+#if defined(TILECONV_HAS_UNITS)
+// `found` holds avx512 alone. Older compilers' __builtin_cpu_supports doesn't know the units.
+void add_units(std::vector<Target>& found) {
+  constexpr unsigned kFeatures = 7, kAmxBits = 1U << 22 | 1U << 24, kDotProductsBit = 1U << 5;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __cpuid_count(kFeatures, 0, eax, ebx, ecx, edx);
+  const bool has_amx = (edx & kAmxBits) == kAmxBits;
+  if (eax < 1) return;
+  __cpuid_count(kFeatures, 1, eax, ebx, ecx, edx);
+  if ((eax & kDotProductsBit) == 0) return;
+  // On Intel's CPUs, VDPBF16PS takes at least as long as the two FMAs that it replaces.
+  const bool beats_float32 = !__builtin_cpu_is("intel");
+  static const Unit dot_products(units::kDotProducts);
+  static const Unit amx(units::kAmx, request_amx, beats_float32 ? &dot_products : nullptr);
+  const Target base = found.front();
+  found.insert(beats_float32 ? found.begin() : found.end(),
+               with_unit(base, "avx512_bf16", dot_products));
+  if (has_amx) found.insert(found.begin(), with_unit(base, "amx", amx));
+}
+#endif
 
 std::vector<Target> find_targets() {
   std::vector<Target> found;
@@ -39,6 +78,9 @@ std::vector<Target> find_targets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512::kInstructionSet, avx512::kNormKernels});
+#if defined(TILECONV_HAS_UNITS)
+    add_units(found);
+#endif
   }
 #endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -60,11 +102,30 @@ const std::vector<Target>& targets() {
   return found;
 }
 
+const std::vector<Target>& stand_in_targets() {
+  static const Unit dot_products(stand_ins::kDotProducts);
+  static const Unit amx(stand_ins::kAmx, nullptr, &dot_products);
+  static const std::vector<Target> all = {
+      with_unit(targets().front(), "amx_stand_in", amx),
+      with_unit(targets().front(), "avx512_bf16_stand_in", dot_products)};
+  return all;
+}
+
+std::vector<std::string> names_of(const std::vector<Target>& some) {
+  std::vector<std::string> names;
+  names.reserve(some.size());
+  for (const Target& target : some) names.push_back(target.name);
+  return names;
+}
+
 const Target& find_target(const std::string& name, const std::string& argument) {
   std::string choices;
   for (const Target& target : targets()) {
     if (target.name == name) return target;
     choices += (choices.empty() ? "" : ", ") + target.name;
+  }
+  for (const Target& target : stand_in_targets()) {
+    if (target.name == name) return target;
   }
   throw std::invalid_argument(argument + " is '" + name + "', but this machine runs: " + choices);
 }
@@ -77,21 +138,23 @@ const Target& default_target() {
   return chosen;
 }
 
+const Target& target_for(const std::string& isa) {
+  return isa.empty() ? default_target() : find_target(isa, "isa");
+}
+
 }  // namespace
 
-std::vector<std::string> available_isas() {
-  std::vector<std::string> names;
-  names.reserve(targets().size());
-  for (const Target& target : targets()) names.push_back(target.name);
-  return names;
-}
+std::vector<std::string> available_isas() { return names_of(targets()); }
+std::vector<std::string> stand_in_isas() { return names_of(stand_in_targets()); }
 
 const std::string& default_isa() { return default_target().name; }
 
 const Kernels& kernels_for(const std::string& isa, DType dtype) {
-  const InstructionSet& set = *(isa.empty() ? default_target() : find_target(isa, "isa")).kernels;
+  const InstructionSet& set = *target_for(isa).kernels;
   return dtype == DType::float64 ? set.float64 : set.float32;
 }
+
+const Unit* unit_for(const std::string& isa) { return target_for(isa).unit; }
 
 const NormKernels& norm_kernels_for(const Kernels& kernels) {
   const bool wide = kernels.dtype == DType::float64;

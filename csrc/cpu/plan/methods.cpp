@@ -1,5 +1,6 @@
 #include "cpu/plan/methods.h"
 
+#include "cpu/bfloat16/bfloat16.h"
 #include "cpu/depthwise/depthwise.h"
 #include "cpu/direct/direct.h"
 #include "cpu/winograd/winograd.h"
@@ -19,6 +20,8 @@ std::span<const Method> methods() {
       {"direct sums across positions",     direct,    reduce,    positions, kDirectReduce, !kLeaks, kSpreads},
       {"direct across weights",            direct,    correlate, weights,   kUnfolded},
       {"direct sums across weights",       direct,    reduce,    weights,   kUnfolded},
+      {"direct in pairs",                  direct,    correlate, channels,  kPairCorrelate},
+      {"direct sums in pairs",             direct,    reduce,    channels,  kPairReduce},
       {"pointwise panels",                 direct,    correlate, channels,  kWidePointwise},
       {"pointwise sweep across channels",  direct,    sweep,     channels,  kPointwiseSweep},
       {"pointwise sweep across positions", direct,    sweep,     positions, kPointwiseSweep},

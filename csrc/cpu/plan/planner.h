@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/kernels/unit.h"
 #include "cpu/plan/methods.h"
 #include "cpu/plan/options.h"
 
@@ -15,7 +16,9 @@ struct Candidate {
 };
 
 // The methods that may run the job, the one to take first. Only a sweep can have none.
-std::vector<Candidate> rank_methods(Job job, const Options& options);
+std::vector<Candidate> rank_methods(const Job& job, const Options& options);
+// Likewise with this bfloat16 unit, or those after it, in place of the instruction set's.
+std::vector<Candidate> rank_methods(Job job, const Options& options, const Unit* unit);
 
 // Whether the options ask for another method.
 bool overruled(const Method& method, const Options& options);
