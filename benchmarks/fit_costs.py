@@ -26,7 +26,7 @@ from timing import describe_machine, median_times
 PASSES = ("forward", "input_gradient", "weight_gradient")
 AXES = ("channels", "positions", "groups", "weights")
 CHOICES = [{"family": family, "vectors": axis} for family, axis in product(FAMILIES, AXES)]
-LANES = {"avx512": 16, "avx2": 8}  # The others have 4.
+LANES = {"amx": 16, "avx512_bf16": 16, "avx512": 16, "avx2": 8}  # The others have 4.
 # A method with so many times the least estimate can't win, and would take most of the time.
 HOPELESS = 6
 # Work that every method has once. The planner needs no rate for it, but the fit does.

@@ -23,7 +23,7 @@ from tileconv import _C
 from timing import describe_machine, median_times, verdict
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in ERROR_BOUNDS}
-WHOLE = "all"
+WHOLE, WEAKEST = "all", "weakest"
 # Stock time over ours for the default table, in float32 and both layouts.
 TARGETS = {
     "dense3x3": 2.5,
@@ -36,6 +36,9 @@ TARGETS = {
     "conv3d": 3.0,
     WHOLE: 2.25,
 }
+# Likewise in bfloat16, on these instruction sets.
+UNITS = ("amx", "avx512_bf16")
+TARGETS_ON_UNITS = {"pointwise": 1.2, "strided": 1.2, WHOLE: 2.0, WEAKEST: 0.9}
 
 
 @dataclass
@@ -110,10 +113,13 @@ def parse_options() -> tuple[argparse.Namespace, list[Case]]:
     ]
 
 
-def has_targets(options: argparse.Namespace) -> bool:
+def targets_for(options: argparse.Namespace) -> dict[str, float]:
     changed = options.filter or options.layout or options.batch or options.forward
-    usual = (options.table, options.dtype, options.baseline) == (TABLE, "float32", "stock")
-    return usual and not changed
+    if changed or (options.table, options.baseline) != (TABLE, "stock"):
+        return {}
+    if options.dtype == "bfloat16" and _C.default_isa() in UNITS:
+        return TARGETS_ON_UNITS
+    return TARGETS if options.dtype == "float32" else {}
 
 
 def main() -> None:
@@ -133,14 +139,19 @@ def main() -> None:
             + ("" if row.error is None else f"{row.error:9.0e}")
         )
 
-    means, targets = suite_means(rows), TARGETS if has_targets(options) else {}
+    means, targets = suite_means(rows), targets_for(options)
     print(f"\nGeometric means of {options.baseline} time over ours")
+
+    def judged(name: str, ratio: float) -> str:
+        target = targets.get(name)
+        return f"{ratio:6.2f}×" + (verdict(ratio >= target, f"{target:g}×") if target else "")
+
     for suite, mean in means.items():
-        target = targets.get(suite)
-        judged = verdict(mean >= target, f"{target:g}×") if target else ""
-        print(f"  {suite:11}{mean:6.2f}×{judged}")
+        print(f"  {suite:11}{judged(suite, mean)}")
     weakest = min(rows, key=lambda row: row.ratio)
-    print(f"Weakest row: {weakest.layer}, {weakest.layout}, {weakest.ratio:.2f}×")
+    print(
+        f"Weakest row: {weakest.layer}, {weakest.layout}, {judged(WEAKEST, weakest.ratio).lstrip()}"
+    )
 
     if options.json:
         settings = {name: str(value) for name, value in vars(options).items()}

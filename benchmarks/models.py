@@ -1,8 +1,11 @@
-"""Times a float32 training step with SGD of whole networks: `tileconv.compile` beside stock.
+"""Times a training step with SGD of whole networks: `tileconv.compile` beside stock.
 
 Stock is the faster of eager PyTorch and Inductor, both in channels_last. Ours is the model as it
 is written, after `compile`, and after `convert` for comparison. The sides take turns, each in a
 process of its own, where glibc keeps freed memory in huge pages: page faults favour nobody.
+
+All is float32. With --autocast, it is bfloat16 where autocast says so, and the side "float32" is
+`compile` without it.
 
 "saved" is what a forward pass keeps for backward, as a share of eager stock's. Each storage counts
 once, and parameters don't count. "first step" is how much longer that takes than the later ones.
@@ -25,15 +28,18 @@ from torch.nn import Module
 
 import tileconv
 from layer_table import LAYOUTS
+from layers import UNITS
 from networks import NETWORKS, SUITES
 from processes import STEADY_HEAP, fresh_process, wait_until_idle
 from selection import positive
 from timing import describe_machine
 
 STOCK_SIDES = ("eager", "inductor")
-SIDES = (*STOCK_SIDES, "convert", "compile")
+SIDES = (*STOCK_SIDES, "convert", "compile", "float32")
 OTHER_SPELLINGS = {"mobilenetv2": "mobilenet_v2"}
 LEAST_MEAN_SPEED_OF_OTHERS = 1.7
+# Under autocast, on a CPU with a bfloat16 unit: over the best stock, and over our own float32.
+LEAST_SPEEDS_ON_UNITS = {"resnet50": 1.4}
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Side:
     name: str
     layout: str
     batch: int
+    autocast: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,10 @@ class Training:
         if side.name == "inductor":
             self.model = torch.compile(self.model)
         elif side.name != "eager":
-            getattr(tileconv, side.name)(self.model)
+            (tileconv.convert if side.name == "convert" else tileconv.compile)(self.model)
         self.loss = network.task(self.model, images)
+        if side.autocast:
+            self.loss = torch.autocast("cpu", torch.bfloat16)(self.loss)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
 
 
@@ -154,10 +163,16 @@ def aim(target: float | None, is_met: Callable[[float], bool]) -> str:
 def describe(side: Side, figures: dict[str, Figures]) -> str:
     network, own = NETWORKS[side.model], figures[side.name]
     has_targets = side.name == "compile" and side.batch == network.batch
+    least = network.least_speed if has_targets else None
+    if side.autocast:
+        on_unit = has_targets and tileconv._C.default_isa() in UNITS
+        least, has_targets = LEAST_SPEEDS_ON_UNITS.get(side.model) if on_unit else None, False
     parts = [f"{own.seconds * 1e3:6.0f} ms"]
     if side.name not in STOCK_SIDES and (speed := speed_of(side.name, figures)):
-        least = network.least_speed if has_targets else None
         parts.append(f"{speed:.2f}×" + aim(least, lambda target: speed >= target))
+    if side.name == "compile" and "float32" in figures:
+        gain = figures["float32"].seconds / own.seconds
+        parts.append(f"{gain:.2f}× float32" + aim(least, lambda target: gain >= target))
     if own.saved_bytes is not None:
         parts.append(f"saved {own.saved_bytes / 2**20:.0f} MiB")
         if side.name != "eager" and "eager" in figures:
@@ -179,6 +194,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--suite", choices=SUITES, default="headline")
     add("--model", nargs="+", choices=[*NETWORKS, *OTHER_SPELLINGS], help="instead of a suite")
     add("--sides", nargs="+", choices=SIDES, default=SIDES, help="only these")
+    add("--autocast", action="store_true", help="to bfloat16")
     add("--layout", choices=LAYOUTS, help="of all sides")
     add("--batch", type=positive, help="instead of each model's own")
     add("--rounds", type=positive, default=9, help="timed steps of each side")
@@ -197,9 +213,15 @@ def main() -> None:
         model = OTHER_SPELLINGS.get(spelling, spelling)
         batch = options.batch or NETWORKS[model].batch
         sides = [
-            Side(model, name, options.layout or LAYOUTS[name in STOCK_SIDES], batch)
+            Side(
+                model,
+                name,
+                options.layout or LAYOUTS[name in STOCK_SIDES],
+                batch,
+                options.autocast and name != "float32",
+            )
             for name in SIDES
-            if name in options.sides
+            if name in options.sides and (options.autocast or name != "float32")
         ]
         print(f"{model}, {batch} × {NETWORKS[model].side}²", flush=True)
         figures = measure(sides, options)
@@ -212,7 +234,8 @@ def main() -> None:
             speeds[model] = speed
     if len(speeds) > 1:
         mean = statistics.geometric_mean(speeds.values())
-        least = LEAST_MEAN_SPEED_OF_OTHERS if speeds.keys() == SUITES["others"].keys() else None
+        has_target = speeds.keys() == SUITES["others"].keys() and not options.autocast
+        least = LEAST_MEAN_SPEED_OF_OTHERS if has_target else None
         print(f"compile, geometric mean: {mean:.2f}×" + aim(least, lambda target: mean >= target))
 
 

@@ -84,3 +84,12 @@ def test_a_model_is_held_to_the_faster_stock_side_and_to_eagers_bytes():
         "400 ms, 2.00× (target 2.1, MISSED), saved 60 MiB = 0.60 (target 0.7), "
         "first step +3.0 s, SLOWER THAN convert"
     )
+
+
+@pytest.mark.parametrize("isa, target", [("amx", " (target 1.4{})"), ("avx512", "")])
+def test_autocast_has_its_targets_on_a_unit_alone(isa, target, monkeypatch):
+    monkeypatch.setattr(models.tileconv._C, "default_isa", lambda: isa)
+    seconds = {"eager": 0.5, "compile": 0.4, "float32": 0.8}
+    figures = {name: models.Figures(time, time, None) for name, time in seconds.items()}
+    line = models.describe(models.Side("resnet50", "compile", "contiguous", 16, True), figures)
+    assert f"1.25×{target.format(', MISSED')}, 2.00× float32{target.format('')}, first" in line
