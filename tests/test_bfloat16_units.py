@@ -83,15 +83,12 @@ def chosen_units(name, isa):
     return {"pairs" in plan.reason.split(";")[0] for plan in plans(layer, torch.bfloat16, [isa])}
 
 
-def test_the_planner_weighs_the_units_against_float32():
-    for isa in STAND_INS:
-        for name in "resnet50/layer2.conv3", "resnet50/layer3.conv1", "resnet50/layer2.0.conv2":
-            assert chosen_units(name, isa) == {True}, (isa, name)
+def test_wide_pointwise_layers_take_a_unit_where_there_is_one_and_depthwise_ones_never():
+    for isa in STAND_INS + _C.available_isas():
+        if isa != "amx":  # Which may be refused.
+            for name in "resnet50/layer2.conv3", "resnet50/layer3.conv1":
+                assert chosen_units(name, isa) == {isa in STAND_INS + REAL_UNITS}, (isa, name)
         assert chosen_units("convnext-t/stage3.dw", isa) == {False}
-    assert chosen_units("vgg16/conv3_2", "amx_stand_in") == {True}
-    assert chosen_units("vgg16/conv3_2", "avx512_bf16_stand_in") == {False}  # Winograd's.
-    for isa in set(_C.available_isas()) - set(REAL_UNITS):
-        assert chosen_units("resnet50/layer2.conv3", isa) == {False}
 
 
 @pytest.mark.parametrize("isa", STAND_INS)

@@ -194,6 +194,37 @@ void check_choice_of_unit() {
   std::puts("A bfloat16 unit is used only if it is granted and exact.");
 }
 
+// Planning runs no kernel, so any host can plan for vectors as wide as AVX-512's.
+void check_units_against_winograd() {
+  Kernels wide = kernels_for("", DType::float32);
+  wide.lanes = kSumLanes;
+  wide.tile_rows = 6;
+  wide.tile_columns = 4;
+  constexpr Index kChannels = 128, kLength = 28;
+  const Axis axis{.input = kLength, .output = kLength, .kernel = 3, .pad = 1};
+  const ActivationStrides strides{
+      kChannels * kLength * kLength, 1, {0, kChannels * kLength, kChannels}};
+  const Problem dense{.dtype = DType::bfloat16,
+                      .batch = 16,
+                      .in_channels = kChannels,
+                      .out_channels = kChannels,
+                      .axes = {Axis{}, axis, axis},
+                      .x = strides,
+                      .w = {0, 9 * kChannels, 1, {0, 3 * kChannels, kChannels}},
+                      .y = strides};
+  for (const Pass pass : {Pass::forward, Pass::input_gradient, Pass::weight_gradient}) {
+    const auto best = [&](const char* isa, Algorithm algorithm) {
+      return rank_methods({wide, dense, pass}, {.algorithm = algorithm, .isa = isa}).front();
+    };
+    require(best("amx_stand_in", Algorithm::automatic).estimate.unit != nullptr,
+            "AMX beats Winograd's method");
+    require(best("avx512_bf16_stand_in", Algorithm::automatic).method->family == Family::winograd,
+            "Winograd's method beats AVX512-BF16");
+    require(best("avx512_bf16_stand_in", Algorithm::direct).estimate.unit != nullptr,
+            "AVX512-BF16 beats the direct method in float32");
+  }
+}
+
 // The differential test counts on these to catch what the CPU would.
 void check_stand_ins() {
   using namespace stand_ins;
@@ -249,6 +280,7 @@ void check_stand_ins() {
 
 int main() {
   check_choice_of_unit();
+  check_units_against_winograd();
   check_stand_ins();
   check_cells();
   check_mappings();

@@ -99,6 +99,7 @@ class PairReduce final : public Driver {
   const Reduction shares_ = choose_shares();
   const Grid grid_ = choose_grid();
   const Halo halo_{job_.correlation, grid_.largest(), true};
+  const Halo prefetched_{job_.correlation, grid_.largest(), false};  // It has fewer regions.
   const TileLayout planes_{{}, 1, ic_block_, halo_.size(), kType};
   const std::vector<Step> tap_offsets_ = halo_.tap_offsets(job_.correlation, {}, planes_, {});
   const Index most_terms_ = round_up(volume(grid_.largest()), kMostDepth);
@@ -215,9 +216,10 @@ class PairReduce::Reducer final : public BoxReducer {
     const Index block = plan_.ic_block_;
     const Box next = plan_.grid_[std::min(box_index + 1, share.boxes.end() - 1)];
     prefetch_.clear();
-    plan_.halo_.for_each_region(share.groups, next_block(inputs, block, share.inputs, share.inputs),
-                                inputs.end() == share.inputs.end() ? next : plan_.grid_[box_index],
-                                [&](const Region& region) { prefetch_.add(views_.input, region); });
+    plan_.prefetched_.for_each_region(
+        share.groups, next_block(inputs, block, share.inputs, share.inputs),
+        inputs.end() == share.inputs.end() ? next : plan_.grid_[box_index],
+        [&](const Region& region) { prefetch_.add(views_.input, region); });
     Range part = even_piece(share.outputs.size, ceil_div(share.inputs.size, block),
                             (inputs.begin - share.inputs.begin) / block);
     part.begin += share.outputs.begin;

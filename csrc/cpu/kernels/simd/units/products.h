@@ -20,7 +20,7 @@ struct Block {
 
 // Takes some rows of a block to c. Their sums lie kPitch apart.
 template <Index kPitch>
-TILECONV_INLINE void finish(const PairProduct& product, const Block& block, Index first, Index end,
+TILECONV_INLINE void finish(const PairProduct& product, const Block block, Index first, Index end,
                             const float* sums) {
   const auto for_each_row = [&](Index column, auto take) __attribute__((always_inline)) {
     for (Index r = first; r < end; ++r) {
@@ -28,11 +28,12 @@ TILECONV_INLINE void finish(const PairProduct& product, const Block& block, Inde
     }
   };
   if (product.vector_stride != 0) {
+    const bool adds = product.start == Start::previous;
     for (Index j = 0; j < block.width; j += kSumLanes) {
       float* const c =
           static_cast<float*>(product.c) + (block.column + j) / kSumLanes * product.vector_stride;
       for_each_row(j, [&](Index out, const float* row) {
-        store(c + out, product.start == Start::previous ? load(c + out) + load(row) : load(row));
+        store(c + out, adds ? load(c + out) + load(row) : load(row));
       });
     }
     return;
@@ -97,14 +98,13 @@ void multiply_vectors(const PairProduct& product, const Block& block, float* buf
   }
 }
 
-inline void multiply_by_dot_products(const PairProduct& given) {
+inline void multiply_by_dot_products(const PairProduct& product) {
   constexpr int kFewRows = 4;
   static constexpr void (*kKernels[][4])(const PairProduct&, const Block&, float*) = {
       {multiply_vectors<kFewRows, 1>, multiply_vectors<kFewRows, 2>, multiply_vectors<kFewRows, 3>,
        multiply_vectors<kFewRows, 4>},
       {multiply_vectors<kDotRows, 1>, multiply_vectors<kDotRows, 2>, multiply_vectors<kDotRows, 3>,
        multiply_vectors<kDotRows, 4>}};
-  const PairProduct product = given;  // Stores could alias the original.
   alignas(kCacheLine) float sums[kDotRows * kDotColumns] = {};
   for (Index row = 0, count = 0; row < product.row_count; row += count) {
     const Index left = product.row_count - row;
@@ -112,7 +112,7 @@ inline void multiply_by_dot_products(const PairProduct& given) {
     for (Index column = 0; column < product.columns; column += kDotColumns) {
       const Block block{product.rows + row, count, column,
                         smaller(product.columns - column, kDotColumns)};
-      kKernels[count > kFewRows ? 1 : 0][(block.width - 1) / kSumLanes](given, block, sums);
+      kKernels[count > kFewRows ? 1 : 0][(block.width - 1) / kSumLanes](product, block, sums);
       finish<kDotColumns>(product, block, 0, count, sums);
     }
   }
@@ -149,8 +149,8 @@ TILECONV_INLINE void shape_tiles(Index rows, Index depth) {
 // The buffer holds the sums of the `waiting` block. Those are finished a few rows after each step,
 // so that the vector units work beside AMX.
 template <bool kHasLower, bool kHasRight>
-TILECONV_INLINE void multiply_tiles(const PairProduct& product, const Block& block,
-                                    const Block& waiting, Index rows_in_step, float* buffer) {
+void multiply_tiles(const PairProduct& product, const Block& block, const Block& waiting,
+                    Index rows_in_step, float* buffer) {
   const Short* const upper = static_cast<const Short*>(product.a) + block.rows[0].in;
   const Short* const lower =
       static_cast<const Short*>(product.a) + block.rows[kHasLower ? kAmxBand : 0].in;
@@ -195,10 +195,12 @@ TILECONV_INLINE void multiply_tiles(const PairProduct& product, const Block& blo
 }
 
 // No state outlives the call, since other libraries shape the same tiles.
-inline void multiply_by_amx(const PairProduct& given) {
+inline void multiply_by_amx(const PairProduct& product) {
+  static constexpr decltype(&multiply_tiles<true, true>) kKernels[2][2] = {
+      {multiply_tiles<false, false>, multiply_tiles<false, true>},
+      {multiply_tiles<true, false>, multiply_tiles<true, true>}};
   constexpr Index kRows = 2 * kAmxBand;
-  const PairProduct product = given;  // Stores could alias the original.
-  constexpr Index kMostTurns = 8;     // Each turn of finishing has a cost of its own.
+  constexpr Index kMostTurns = 8;  // Each turn of finishing has a cost of its own.
   const Index rows_in_step =
       product.step_count > 0 ? (kRows - 1) / smaller(product.step_count, kMostTurns) + 1 : 0;
   alignas(kCacheLine) float sums[kRows * kAmxColumns] = {};
@@ -209,15 +211,8 @@ inline void multiply_by_amx(const PairProduct& given) {
     for (Index column = 0; column < product.columns; column += kAmxColumns) {
       const Block block{product.rows + row, count, column,
                         smaller(product.columns - column, kAmxColumns)};
-      if (count > kAmxBand && block.width > kSumLanes) {
-        multiply_tiles<true, true>(product, block, waiting, rows_in_step, sums);
-      } else if (count > kAmxBand) {
-        multiply_tiles<true, false>(product, block, waiting, rows_in_step, sums);
-      } else if (block.width > kSumLanes) {
-        multiply_tiles<false, true>(product, block, waiting, rows_in_step, sums);
-      } else {
-        multiply_tiles<false, false>(product, block, waiting, rows_in_step, sums);
-      }
+      kKernels[count > kAmxBand ? 1 : 0][block.width > kSumLanes ? 1 : 0](product, block, waiting,
+                                                                          rows_in_step, sums);
       waiting = block;
     }
   }
