@@ -19,41 +19,35 @@ TILECONV_INLINE V read_up_to(const Short* from, Index count) {
 
 template <class V>
 TILECONV_INLINE void write_up_to(Short* to, V value, Index count) {
-  if (count >= kShorts) return write(to, value);
-  write_first(to, value, static_cast<int>(count * sizeof(Short)));
+  const Index bytes = count * Index{sizeof(Short)};
+  if (bytes >= Index{sizeof(V)}) return write(to, value);
+  write_first(to, value, static_cast<int>(bytes));
 }
 
-// Calls move(from, to, count) for the vectors of each row.
-template <class Move>
-TILECONV_INLINE void for_each_vector(const void* source, void* target, const CopyAxis* axes,
-                                     Prefetch* prefetch, Move move) {
+// With kZeros, it writes zeros instead.
+template <bool kZeros>
+void move_rows(const void* source, void* target, const CopyAxis* axes, Traffic traffic) {
   const CopyAxis down = axes[2];
-  const Index length = axes[3].size, rest = length % kShorts;
-  const Index fmas = down.size * ((length + kShorts - 1) / kShorts) * kFmasOfCopy;
+  const Index rest = axes[3].size % kShorts, whole = axes[3].size - rest;
+  const Index fmas = down.size * (whole / kShorts + (rest > 0 ? 1 : 0)) * kFmasOfCopy;
   walk<2>(static_cast<const Short*>(source), static_cast<Short*>(target), axes,
           [=](const Short* plane, Short* to_plane) {
-            prefetch_ahead(prefetch, fmas);
+            prefetch_ahead(traffic.prefetch, fmas);
             for (Index row = 0; row < down.size; ++row) {
-              const Short* from = plane + row * down.from;
-              Short* to = to_plane + row * down.to;
-              Index i = 0;
-              for (; i < length - rest; i += kShorts) move(from + i, to + i, kShorts);
-              if (rest > 0) move(from + i, to + i, rest);
+              const Short* const from = plane + row * down.from;
+              Short* const to = to_plane + row * down.to;
+              for (Index i = 0; i < whole; i += kShorts) {
+                write(to + i, kZeros ? Shorts{} : read<Shorts>(from + i));
+              }
+              if (rest == 0) continue;
+              write_up_to(to + whole, kZeros ? Shorts{} : read_up_to<Shorts>(from + whole, rest),
+                          rest);
             }
           });
 }
 
-inline void move_rows(const void* source, void* target, const CopyAxis* axes, Traffic traffic) {
-  for_each_vector(source, target, axes, traffic.prefetch,
-                  [](const Short* from, Short* to, Index count) {
-                    write_up_to(to, read_up_to<Shorts>(from, count), count);
-                  });
-}
-
 inline void zero_rows(void* target, const CopyAxis* axes) {
-  for_each_vector(target, target, axes, nullptr, [](const Short* /*from*/, Short* to, Index count) {
-    write_up_to(to, Shorts{}, count);
-  });
+  move_rows<true>(target, target, axes, {});
 }
 
 // Of at most 32 rows of 16 values. Two rows make one of pairs, and those are transposed as words.
@@ -106,12 +100,7 @@ inline void move_scattered(const void* source, void* target, const CopyAxis* axe
             for (Index i = 0; i < inner.size; i += kSumLanes) {
               const Index count = smaller(inner.size - i, kSumLanes);
               const auto pairs = read_up_to<Words>(from + 2 * i, 2 * count - 1);
-              const Halves firsts = __builtin_convertvector(pairs, Halves);
-              if (count == kSumLanes) {
-                write(to + i, firsts);
-              } else {
-                write_first(to + i, firsts, static_cast<int>(count * sizeof(Short)));
-              }
+              write_up_to(to + i, __builtin_convertvector(pairs, Halves), count);
             }
           });
 }

@@ -18,7 +18,7 @@ constexpr Kernels kMoves = [] {
   Kernels kernels{};
   kernels.dtype = DType::bfloat16;
   kernels.lanes = 8;  // It only picks the kind of copy. With masks, even short runs beat elements.
-  kernels.load[kType] = kernels.store[kType] = {move_rows, move_transposed, move_scattered};
+  kernels.load[kType] = kernels.store[kType] = {move_rows<false>, move_transposed, move_scattered};
   kernels.zero = zero_rows;
   return kernels;
 }();
