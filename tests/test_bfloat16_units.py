@@ -111,7 +111,7 @@ class Network(nn.Module):
         return self.head(self.features(images).permute(0, 2, 3, 1))
 
 
-def train_through_each_door():
+def go_through_each_door():
     """In a process whose default instruction set has a unit."""
     stock, images = Network(), torch.randn(4, 64, 24, 24)
     upstream = torch.randn(4, 12, 12, 160)
@@ -138,16 +138,23 @@ def train_through_each_door():
         for ours, theirs in zip(results, exact, strict=True):  # After several roundings.
             assert (ours - theirs).norm() <= 4 * ERROR_BOUNDS[torch.bfloat16] * theirs.norm()
 
+    served = copy.deepcopy(stock).eval().bfloat16()
+    frozen, outputs = tileconv.freeze(served, images.bfloat16()), []
+    notes = _C.observe(lambda: outputs.append(frozen(images.bfloat16()))).notes
+    assert (notes["direct in pairs"], notes.get("weights packed")) == (3, None)
+    theirs = served.double()(images.bfloat16().double())
+    assert (outputs[0] - theirs).norm() <= 4 * ERROR_BOUNDS[torch.bfloat16] * theirs.norm()
+
 
 @pytest.mark.parametrize("isa", STAND_INS[:1] + REAL_UNITS, indirect=True)
-def test_convert_enable_and_compile_reach_the_unit_under_autocast(isa):
+def test_enable_convert_compile_and_freeze_reach_the_unit(isa):
     script = f"""if True:
         import os, sys
         os.environ["TILECONV_ISA"] = {isa!r}
         sys.path[:0] = {sys.path!r}
         import torch, test_bfloat16_units
         torch.manual_seed(0)
-        test_bfloat16_units.train_through_each_door()
+        test_bfloat16_units.go_through_each_door()
         print(test_bfloat16_units._C.default_isa())
     """
     assert output_of(*PYTHON, "-c", script).strip() == isa

@@ -262,10 +262,8 @@ class PairCorrelate::Worker {
     prefetch_.clear();
     prefetch_.add(views_.output, results);
     if (packed_) {
-      const TensorLayout all{kType, 1, 0, plan_.packed_values(), 1};
-      const Range values{first_packed(next, next_outputs),
-                         ceil_div(next_outputs.size, kPanelWidth) * plan_.panel_values_};
-      prefetch_.add({all, packed_.data}, box_region({0, 1}, values));
+      prefetch_.add(packed_ + first_packed(next, next_outputs),
+                    ceil_div(next_outputs.size, kPanelWidth) * plan_.panel_values_);
     } else {
       prefetch_.add(views_.weights,
                     weight_region(views_.weights, next.groups, next_outputs, {0, channels}));
