@@ -172,13 +172,12 @@ COMPILE = Feature(
 )
 FREEZE = Feature(
     "`freeze`",
-    "torch.fx.experimental._config:backed_size_oblivious",
+    "torch._dynamo:config.allow_rnn",
     "torch.nn:Module._apply",
     enter_autocast="torch.amp:_enter_autocast",
     flatten="torch.utils._pytree:tree_flatten",
     forget_code="torch._dynamo.eval_frame:reset_code",
     mark_dynamic="torch._dynamo:maybe_mark_dynamic",
-    shape_settings="torch.fx.experimental._config:patch",
     unflatten="torch.utils._pytree:tree_unflatten",
     weight_norm="torch:_weight_norm",
 )
@@ -220,10 +219,10 @@ def dynamo_settings(
 
 @contextmanager
 def settings_for_freezing() -> Iterator[None]:
-    """A size of 1 stays a symbol, and torch's choice of a backend puts no bounds on sizes."""
+    """Without its backends, torch's choice among them puts no bounds on the sizes."""
     with (
         dynamo_settings(graph_limit=8, suppress_errors=False),
-        FREEZE.shape_settings(backed_size_oblivious=True),
+        COMPILE.config.patch(allow_rnn=True),
         torch.backends.mkldnn.flags(False, None, None, None),
         torch.backends.nnpack.flags(False),
     ):

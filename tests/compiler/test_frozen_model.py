@@ -4,18 +4,22 @@ import copy
 import dataclasses
 import gc
 import io
+import math
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from compiled_models import Net, Residual, classifier, conv, maps, randomized
 from test_frozen_layers import assert_same, bottleneck
 from torch import nn
 
 import tileconv
 from launching import PYTHON, output_of
-from tileconv._freezing.module import MOST_GRAPHS
+from tileconv._freezing.lookup import MOST_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "error::torch.jit.TracerWarning")
 
@@ -68,10 +72,10 @@ def test_converted_compiled_and_frozen_models(prepare):
     assert "convolution + batch norm + add + ReLU" in tileconv.report(frozen, input)
 
 
-def test_one_graph_serves_other_sizes_after_an_example_of_batch_one(network, frozen):
+def test_no_other_size_needs_a_capture_after_an_example_of_batch_one(network, frozen):
     for sizes in (1, 20, 20), (5, 33, 17), (16, 8, 40):
         assert_same(frozen, network, images(*sizes))
-    assert len(frozen.graphs.captured) == 1
+    assert len(frozen.graphs.captured) == 2  # For a batch of 1, and for all others.
 
 
 def test_other_layouts_and_empty_batches(network):
@@ -86,10 +90,10 @@ def test_code_that_depends_on_sizes_gets_graphs_that_share_their_weights():
         return self.conv(x) if x.shape[2] % 2 else self.conv(x) + 1
 
     model = Net(forward, conv=conv(64, 64, 1)).eval()
-    frozen = tileconv.freeze(model, torch.randn(1, 64, 3, 3).to(memory_format=torch.channels_last))
+    frozen = tileconv.freeze(model, torch.randn(2, 64, 3, 3).to(memory_format=torch.channels_last))
     packed = packed_bytes()
     for side in 4, 5, 6:
-        input = torch.randn(1, 64, side, side).to(memory_format=torch.channels_last)
+        input = torch.randn(2, 64, side, side).to(memory_format=torch.channels_last)
         assert_same(frozen, model, input)
     assert len(frozen.graphs.captured) == 2
     assert packed_bytes() == packed
@@ -191,6 +195,70 @@ def test_writes_to_inputs_and_buffers_happen_as_in_eager_code():
         eager = own.clone()
         torch.testing.assert_close(frozen(own), model(eager))
         assert torch.equal(own, eager)
+
+
+def test_a_buffer_that_only_some_calls_write():
+    def forward(self, x, update):
+        if update:
+            self.norm.running_mean.copy_(x.mean(0))
+        return x - self.norm.running_mean * 2
+
+    model = Net(forward, norm=nn.BatchNorm1d(3))
+    frozen = tileconv.freeze(model)
+    for update in False, True, False, True, False:
+        input = torch.randn(2, 3)
+        torch.testing.assert_close(frozen(input, update), model(input, update))
+
+
+def pooled_and_squeezed(self, x):
+    features = F.adaptive_avg_pool2d(self.conv(x), 1).squeeze()
+    return features.view(features.size(0), -1) / features.dim()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_code_that_treats_a_size_of_one_in_its_own_way(batch):
+    model = Net(pooled_and_squeezed, conv=conv(3, 4))
+    frozen = tileconv.freeze(model, images(batch))
+    for other in 1, 3:
+        assert_same(frozen, model, images(other))
+    with pytest.warns(torch.jit.TracerWarning, match="Trace a batch of 2"):
+        assert_same(torch.jit.trace(frozen, images()), model, images())
+
+
+def arithmetic_on_sizes(self, x):
+    height, width = x.shape[2:]
+    x = F.pad(x, (0, max(math.ceil(width / 4) * 4 - width, 0)))
+    x = self.conv(x)[..., : min(width, 10)].permute(0, 2, 3, 1).reshape(len(x), -1, height, 2)
+    return F.adaptive_avg_pool2d(x, (height // 2, 1))
+
+
+def test_a_trace_follows_arithmetic_on_sizes():
+    model = Net(arithmetic_on_sizes, conv=conv(3, 4))
+    module = torch.jit.trace(tileconv.freeze(model, images(1, 8, 9)), images(1, 8, 9))
+    input = images(3, 12, 14)
+    torch.testing.assert_close(module(input), model(input))
+
+
+def recurrent(self, x):
+    return self.rnn(self.conv(x).flatten(2).transpose(1, 2))[0] / self.root
+
+
+def set_up_once(self, x):
+    if not self.ready:
+        with threading.Lock():
+            self.ready = True
+    return self.conv(x)
+
+
+def test_models_that_dynamo_needs_help_with():
+    models = [
+        Net(recurrent, conv=conv(3, 4), rnn=nn.LSTM(4, 2, batch_first=True), root=np.sqrt(2)),
+        Net(set_up_once, conv=conv(3, 4), ready=False),
+        nn.Sequential(tileconv.freeze(conv(3, 4)), nn.ReLU()),
+    ]
+    for model in models:
+        input = images(3, 4, 5)
+        torch.testing.assert_close(tileconv.freeze(model, images(2, 4, 4))(input), model(input))
 
 
 def test_a_constant_that_is_returned_or_random_is_made_anew():
@@ -314,6 +382,16 @@ def count(self, x):
     return x * self.calls
 
 
+def difference(self, x):
+    change, self.last = x - self.last, x
+    return change
+
+
+def stream(self, x):
+    joined, self.last = torch.cat([self.last, x], 3), x[..., -5:]
+    return joined
+
+
 def remember(self, x):
     self.last = self.last + x
     return self.last
@@ -324,6 +402,8 @@ def remember(self, x):
     [
         (lambda self, x: x if x.sum() > 0 else -x, r"test_frozen_model.py:\d+, `.*x.sum\(\) > 0"),
         (count, "each call changes what the next one does"),
+        (difference, "each call changes what the next one does"),
+        (stream, "each call changes what the next one does"),
         (remember, "each call changes what the next one does"),
         (lambda self, x: Unknown(x + 1), "it returns a Unknown"),
     ],
@@ -331,6 +411,15 @@ def remember(self, x):
 def test_a_model_that_it_cannot_capture(forward, reason):
     with pytest.raises(RuntimeError, match=f"can't capture this Net as one graph: .*{reason}"):
         tileconv.freeze(Net(forward, calls=0, last=maps()), maps())
+
+
+def test_a_copy_that_still_reaches_the_model_is_refused_before_it_runs():
+    model = nn.BatchNorm2d(4).double()
+    forward = model.forward
+    model.forward = lambda input: forward(input)
+    with pytest.raises(RuntimeError, match="its copy still reaches the model itself"):
+        tileconv.freeze(model, maps())
+    assert not model.running_mean.any() and not model.num_batches_tracked
 
 
 def test_a_hook_that_stores_a_tensor_is_named():
@@ -349,6 +438,10 @@ def test_bad_arguments(network, frozen):
         tileconv.freeze(torch.jit.script(conv()))
     with pytest.raises(ValueError, match="lazy layers"):
         tileconv.freeze(nn.LazyLinear(3), maps())
+    with pytest.raises(TypeError, match=r"one by one: freeze\(model, \*inputs\)"):
+        tileconv.freeze(conv(), (maps(),))
+    with pytest.raises(TypeError, match="but got a Identity"):
+        frozen(nn.Identity())  # Hashable, and may hold tensors that change.
     with pytest.raises(TypeError, match="but got a ndarray"):
         frozen(images().numpy())
     with pytest.raises(RuntimeError, match="to have 3 channels, but got 5"):

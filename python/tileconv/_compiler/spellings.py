@@ -304,6 +304,7 @@ def _spelling_of(node: fx.Node) -> Spelling | None:
 
 def _match(node: fx.Node, spelling: Spelling, overwritten: Callable[[fx.Node], bool]) -> Call:
     inputs = nodes.operands(node)
+    _require(nodes.MUST_STAY not in node.meta, node.meta.get(nodes.MUST_STAY, ""))
     _require(effects.kind_of(node) is not Kind.IN_PLACE, "it works in place, on a shared tensor")
     _require(all(map(nodes.is_ordinary, [node, *inputs])) and effects.kind_of(node) is Kind.FRESH)
     _require(example(node).dtype in nodes.FLOAT_TYPES, "its type has no kernel")

@@ -11,11 +11,11 @@ from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import example, is_ordinary
 
 VALUE = "tileconv_value"  # In the `meta` of a placeholder that is no input: what it is given.
-_CHANGES = "tileconv_changes"  # The graph writes to it.
+CHANGES = "tileconv_changes"  # This graph or another writes to it.
 
 
 def is_constant(node: Any) -> bool:
-    return isinstance(node, fx.Node) and VALUE in node.meta and not node.meta.get(_CHANGES)
+    return isinstance(node, fx.Node) and VALUE in node.meta and not node.meta.get(CHANGES)
 
 
 def value_of(node: fx.Node | None) -> Any:
@@ -56,7 +56,7 @@ def fold_constants(graph: fx.Graph) -> None:
     owners = effects.owners(graph)
     written = written_memory(graph, owners)
     for node in written:
-        node.meta[_CHANGES] = True
+        node.meta[CHANGES] = True
     values = {node: value_of(node) for node in graph.nodes if is_constant(node)}
     for node in list(graph.nodes):
         if node.target is internals.FREEZE.enter_autocast:
