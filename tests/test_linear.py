@@ -64,7 +64,7 @@ def test_wide_linear_layers_match_float64(rows, inputs, outputs, dtype):
     tensors = [tensor.to(dtype) for tensor in linear_tensors([rows], inputs, outputs)]
     upstream, results = torch.randn(rows, outputs).to(dtype), []
     notes = notes_of(lambda: results.extend(output_and_gradients(linear, tensors, upstream)))
-    assert "pointwise panels" in notes
+    assert notes & {"pointwise panels", "direct in pairs"}  # The second is for a bfloat16 unit.
     assert_match_float64(results, F.linear, tensors, upstream)
 
 

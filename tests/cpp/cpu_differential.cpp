@@ -231,7 +231,8 @@ void check_wide(Random& random, const std::string& isa, Pass pass) {
 std::string current_case;
 
 // One in three is pointwise, which few random problems are.
-void check_unit(Random& random, const std::string& isa) {
+void check_unit(Index seed, const std::string& isa) {
+  Random random(~seed);
   const cpu::Options options{
       .family = Family::direct, .isa = isa, .vectors = cpu::VectorAxis::channels};
   const auto pass = static_cast<Pass>(random.between(0, 2));
@@ -294,7 +295,8 @@ Index count_unreached(const std::map<std::string, Notes>& notes_by_isa, bool of_
 
 int run_cases(Index count, Index first_seed) {
   std::signal(SIGSEGV, report_crash);
-  std::vector<std::string> isas, units = cpu::stand_in_isas();
+  const std::vector<std::string> stand_ins = cpu::stand_in_isas();
+  std::vector<std::string> isas, units;
   for (const std::string& isa : cpu::available_isas()) {
     if (cpu::unit_for(isa) == nullptr) {
       isas.push_back(isa);
@@ -358,8 +360,12 @@ int run_cases(Index count, Index first_seed) {
       }
     });
     if (seed % kCasesForOneOnUnit != 0) continue;
-    const std::string& isa = units[seed / kCasesForOneOnUnit % units.size()];
-    attempt(notes_by_unit[isa], [&](const cpu::Trace& /*trace*/) { check_unit(random, isa); });
+    // A stand-in, in turn, and each real unit. Which case they get doesn't depend on the host.
+    std::vector<std::string> chosen = units;
+    chosen.push_back(stand_ins[seed / kCasesForOneOnUnit % stand_ins.size()]);
+    for (const std::string& isa : chosen) {
+      attempt(notes_by_unit[isa], [&](const cpu::Trace& /*trace*/) { check_unit(seed, isa); });
+    }
   }
   const bool reached_all =
       count < kCasesToReachAll ||
