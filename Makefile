@@ -10,6 +10,7 @@ CLANG ?= clang++-19
 TORCH ?=
 # The C++ tests ask for more threads than there are cores, and those should not spin.
 RUN_CPP := OMP_WAIT_POLICY=passive
+DIFFERENTIALS := cpu_differential norm_differential pool_differential frozen_differential
 WITHOUT_TORCH := $(VENV)/bin/cmake -S . -G Ninja -DTILECONV_TORCH=OFF
 
 export PATH := $(VENV)/bin:$(PATH)
@@ -36,10 +37,11 @@ test-python: $(DEV) $(TOOLS) build
 
 # The CPU kernels against a plain loop, on CASES seeded cases, their parts, and the samplers' streams.
 test-cpp: $(BUILD)/build.ninja
-	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential norm_differential pool_differential cpu_parts sampler_streams
+	$(VENV)/bin/cmake --build $(BUILD) --target $(DIFFERENTIALS) cpu_parts sampler_streams
 	$(RUN_CPP) $(BUILD)/tests/cpp/cpu_differential $(CASES)
 	$(RUN_CPP) $(BUILD)/tests/cpp/norm_differential 1000
 	$(RUN_CPP) $(BUILD)/tests/cpp/pool_differential 1500
+	$(RUN_CPP) $(BUILD)/tests/cpp/frozen_differential 1500
 	$(BUILD)/tests/cpp/cpu_parts
 	$(BUILD)/tests/cpp/sampler_streams
 
@@ -48,10 +50,11 @@ test-sanitized: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/sanitized -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  -DTILECONV_PORTABLE512=$$(grep -qs avx512vl /proc/cpuinfo && echo OFF || echo ON)
-	$(VENV)/bin/cmake --build build/sanitized --target cpu_differential norm_differential pool_differential cpu_parts sampler_streams
+	$(VENV)/bin/cmake --build build/sanitized --target $(DIFFERENTIALS) cpu_parts sampler_streams
 	$(RUN_CPP) build/sanitized/tests/cpp/cpu_differential 2000 1000000
 	$(RUN_CPP) build/sanitized/tests/cpp/norm_differential 200 1000000
 	$(RUN_CPP) build/sanitized/tests/cpp/pool_differential 300 1000000
+	$(RUN_CPP) build/sanitized/tests/cpp/frozen_differential 300 1000000
 	build/sanitized/tests/cpp/cpu_parts
 	build/sanitized/tests/cpp/sampler_streams
 
@@ -59,20 +62,22 @@ test-sanitized: | .venv/requirements.installed
 test-neon: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	$(VENV)/bin/cmake --build build/neon --target cpu_differential norm_differential pool_differential
+	$(VENV)/bin/cmake --build build/neon --target $(DIFFERENTIALS)
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/cpu_differential 500 2000000
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/norm_differential 100 2000000
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/pool_differential 100 2000000
+	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/frozen_differential 100 2000000
 
 # The whole package built by clang, and a sample of the tests. -O1 halves the time of the build.
 test-clang: $(DEV)
 	$(VENV)/bin/cmake -S . -B build/clang -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG) \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -DPython_EXECUTABLE=$(VENV)/bin/python \
 	  -DTILECONV_OUTPUT_DIR=$(CURDIR)/build/clang/site/tileconv
-	$(VENV)/bin/cmake --build build/clang --target all cpu_differential norm_differential pool_differential
+	$(VENV)/bin/cmake --build build/clang --target all $(DIFFERENTIALS)
 	$(RUN_CPP) build/clang/tests/cpp/cpu_differential 1000 5000000
 	$(RUN_CPP) build/clang/tests/cpp/norm_differential 300 5000000
 	$(RUN_CPP) build/clang/tests/cpp/pool_differential 300 5000000
+	$(RUN_CPP) build/clang/tests/cpp/frozen_differential 300 5000000
 	tar -c -C python --exclude _binaries tileconv | tar -x -C build/clang/site
 	$(VENV)/bin/python -m pytest -o "pythonpath=build/clang/site tests" -o cache_dir=build/clang/cache \
 	  tests/test_openmp.py tests/test_cpu_runtime.py tests/test_enable.py tests/released \
@@ -89,10 +94,11 @@ check-macos: .venv/requirements-macos-cross.installed | .venv/requirements.insta
 
 # qemu plays a CPU without AVX and one without AVX-512, and stops at an instruction that they lack.
 test-old-cpus: $(BUILD)/build.ninja
-	$(VENV)/bin/cmake --build $(BUILD) --target cpu_differential norm_differential pool_differential
+	$(VENV)/bin/cmake --build $(BUILD) --target $(DIFFERENTIALS)
 	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/cpu_differential 150 3000000
 	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/norm_differential 40 3000000
 	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/pool_differential 40 3000000
+	$(RUN_CPP) qemu-x86_64 -cpu Nehalem $(BUILD)/tests/cpp/frozen_differential 40 3000000
 	$(RUN_CPP) READABLE_END_GUARD=1 qemu-x86_64 -cpu max,-avx512f \
 	  $(BUILD)/tests/cpp/cpu_differential 150 4000000
 	$(RUN_CPP) READABLE_END_GUARD=1 qemu-x86_64 -cpu max,-avx512f \

@@ -120,21 +120,43 @@ def test_install_from_git(tmp_path, editable):
     assert installed_version(tmp_path, *source) == tileconv.__version__
 
 
-@pytest.mark.slow
-def test_cpp_example_trains_as_python_does(tmp_path):
+@pytest.fixture(scope="module")
+def cpp_examples(tmp_path_factory):
+    """A folder with the programs of examples/cpp, and a model for each."""
+    folder = tmp_path_factory.mktemp("examples")
     example, package = ROOT / "examples/cpp", Path(tileconv.__file__).parents[1]
-    run(sys.executable, example / "save_model.py", "model.pt", cwd=tmp_path, PYTHONPATH=package)
+    for arguments in ["model.pt"], ["--frozen", "frozen.pt"]:
+        run(sys.executable, example / "save_model.py", *arguments, cwd=folder, PYTHONPATH=package)
     library = run(sys.executable, "-m", "tileconv", "--library", cwd=package).splitlines()[-1]
     options = (
         f"-DTILECONV_LIBRARY={library}",
         f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}",
     )
-    run("cmake", "-S", example, "-B", ".", *options, cwd=tmp_path)
-    run("cmake", "--build", ".", cwd=tmp_path)
-    linked = run("ldd", "fine_tune", cwd=tmp_path)
-    assert "libtileconv" in linked
-    assert "libpython" not in linked and "libtorch_python" not in linked
-    lines = run("./fine_tune", "model.pt", cwd=tmp_path).splitlines()
+    run("cmake", "-S", example, "-B", ".", *options, cwd=folder)
+    run("cmake", "--build", ".", cwd=folder)
+    for program in "fine_tune", "serve":
+        linked = run("ldd", program, cwd=folder)
+        assert "libtileconv" in linked
+        assert "libpython" not in linked and "libtorch_python" not in linked
+    return folder
+
+
+@pytest.mark.slow
+def test_cpp_example_serves_as_python_does(cpp_examples):
+    lines = run("./serve", "frozen.pt", cwd=cpp_examples).splitlines()
+    model = torch.jit.load(cpp_examples / "frozen.pt")
+    torch.manual_seed(0)
+    assert len(lines) == 20
+    for line in lines:
+        scores = model(torch.randn(1, 3, 224, 224))
+        _, label, _, score, *_ = line.split()
+        assert int(label) == scores.argmax()
+        assert float(score) == pytest.approx(scores.max().item(), 1e-5)
+
+
+@pytest.mark.slow
+def test_cpp_example_trains_as_python_does(cpp_examples):
+    lines = run("./fine_tune", "model.pt", cwd=cpp_examples).splitlines()
 
     layers = (
         torch.nn.Conv2d(3, 32, 4, 2, 1),
@@ -142,7 +164,7 @@ def test_cpp_example_trains_as_python_does(tmp_path):
         torch.nn.ConvTranspose2d(32, 3, 4, 2, 1),
     )
     stock = torch.nn.Sequential(*layers)
-    stock.load_state_dict(torch.jit.load(tmp_path / "model.pt").state_dict())
+    stock.load_state_dict(torch.jit.load(cpp_examples / "model.pt").state_dict())
     torch.manual_seed(0)
     optimizer, images = torch.optim.SGD(stock.parameters(), 0.2), torch.randn(4, 3, 32, 32)
     assert len(lines) == 20

@@ -7,7 +7,7 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -177,6 +177,7 @@ FREEZE = Feature(
     enter_autocast="torch.amp:_enter_autocast",
     flatten="torch.utils._pytree:tree_flatten",
     forget_code="torch._dynamo.eval_frame:reset_code",
+    local_source="torch._dynamo.source:LocalSource",
     mark_dynamic="torch._dynamo:maybe_mark_dynamic",
     unflatten="torch.utils._pytree:tree_unflatten",
     weight_norm="torch:_weight_norm",
@@ -235,8 +236,17 @@ def size_guard(fakes: list[Any]) -> Callable[[list[Any]], bool]:
         return lambda sizes: True
     shapes = fakes[0].fake_mode.shape_env
     symbols = [size for fake in fakes for size in fake.shape]
-    code = shapes.produce_guards_expression(symbols, ignore_static=False)
-    return lambda sizes: code is None or bool(shapes.evaluate_guards_expression(code, sizes))
+    names = [FREEZE.local_source(f"t{number}") for number in range(len(symbols))]
+    # torch's own joining leaves out the parentheses, and one `or` then overrules all before it.
+    guards = shapes.produce_guards(symbols, names, ignore_static=False)
+    code = " and ".join(f"({guard})" for guard in guards) or "True"
+
+    def holds(sizes: list[Any]) -> bool:
+        with suppress(ZeroDivisionError):  # The bounds of a size come after the guards that use it.
+            return bool(shapes.evaluate_guards_expression(code, sizes))
+        return False
+
+    return holds
 
 
 def fake_of(value: Tensor, other_fake: Any) -> Tensor:

@@ -99,6 +99,17 @@ def test_code_that_depends_on_sizes_gets_graphs_that_share_their_weights():
     assert packed_bytes() == packed
 
 
+def test_every_condition_on_the_sizes_counts_beside_one_that_has_alternatives():
+    def forward(self, x):
+        rows, columns = x.shape
+        x = x + 1 if rows % 2 else x - 1
+        return x * 2 if (rows > 4) | (columns > 4) else x / (rows // 3 + 1)
+
+    frozen = tileconv.freeze(model := Net(forward))
+    for sizes in (5, 5), (6, 5), (6, 2), (1, 5), (3, 3):
+        assert_same(frozen, model, maps(*sizes))
+
+
 def packed_bytes():
     gc.collect()
     return torch.ops.tileconv._frozen_memory()[0]

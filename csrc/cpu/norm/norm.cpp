@@ -137,8 +137,9 @@ void Norm::backward(const void* x, const void* result, const void* grad,
   const Activation activation = problem_.activation;
   const bool corrects = problem_.measures && grads.x != nullptr;
   // A 16-bit tensor would round the gated gradient on its way to the second pass.
-  const bool keeps_gated = corrects && element_bytes(problem_.shape.dtype) > 2 &&
-                           (grads.residual != nullptr || kActivationFacts[static_cast<int>(activation.kind)].is_slow);
+  const bool keeps_gated =
+      corrects && element_bytes(problem_.shape.dtype) > 2 &&
+      (grads.residual != nullptr || kActivationFacts[static_cast<int>(activation.kind)].is_slow);
   void* const gated = keeps_gated && grads.residual == nullptr ? grads.x : grads.residual;
   const bool sums_wanted = corrects || grads.weight || grads.bias;
   ChannelSums sums = passes_.gate(
