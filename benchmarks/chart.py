@@ -1,4 +1,4 @@
-"""Draws each layer's ratio, suite by suite."""
+"""Draws the ratios of layers, suite by suite, and those of whole steps."""
 
 from pathlib import Path
 
@@ -28,4 +28,19 @@ def draw_ratios(
     axes.set_title(title, fontsize=9)
     axes.grid(axis="x", alpha=0.25)
     axes.legend(loc="upper right", fontsize=8)
+    figure.savefig(to, dpi=110)
+
+
+def draw_steps(speeds: dict[str, float], title: str, to: Path) -> None:
+    figure = Figure(figsize=(7, 1.1 + 0.36 * len(speeds)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(speeds), list(speeds.values()), height=0.6)
+    axes.bar_label(bars, [f" {speed:.2f}×" for speed in speeds.values()], fontweight="bold")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed of a training step after compile. The best stock PyTorch is 1×")
+    axes.set_title(title, fontsize=9)
     figure.savefig(to, dpi=110)

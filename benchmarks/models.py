@@ -31,7 +31,7 @@ from layer_table import LAYOUTS
 from layers import UNITS
 from networks import NETWORKS, SUITES
 from processes import STEADY_HEAP, fresh_process, wait_until_idle
-from selection import positive
+from selection import output_path, positive
 from timing import describe_machine
 
 STOCK_SIDES = ("eager", "inductor")
@@ -202,6 +202,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peak-memory", action="store_true", help="also the resident size of a fresh process")
     add("--default-malloc", action="store_true", help="leave glibc's settings alone")
     add("--one-process", action="store_true", help="time all sides in one heap")
+    add("--chart", type=output_path, help="draw the speeds here, as PNG or SVG")
     return parser.parse_args()
 
 
@@ -232,6 +233,10 @@ def main() -> None:
             print(line, flush=True)
         if speed := speed_of("compile", figures):
             speeds[model] = speed
+    if options.chart:
+        from chart import draw_steps  # matplotlib takes a second to import.
+
+        draw_steps(speeds, describe_machine(), options.chart)
     if len(speeds) > 1:
         mean = statistics.geometric_mean(speeds.values())
         has_target = speeds.keys() == SUITES["others"].keys() and not options.autocast

@@ -52,6 +52,7 @@ def test_each_target_has_rows_in_the_table():
         (fit_costs, ["--random", "-1"]),
         (builds, ["missing"]),
         (models, ["--rounds", "0"]),
+        (models, ["--chart", "missing/steps.png"]),
     ],
 )
 def test_bad_arguments_are_named(script, arguments, monkeypatch, capsys):
