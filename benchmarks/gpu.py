@@ -26,11 +26,13 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"
 SITE = BUILD / "site"  # The package goes here, and leaves an in-place build as it is.
 NATIVE_TESTS = BUILD / "tests" / "cuda" / "cuda_tests"
+COUNTS = ROOT / "benchmarks" / "gpu_counts.py"
 # Each file has a process of its own, since one illegal address fails all that follows it.
 NATIVE_FILES = [
     "test_primitives.cu",
     "test_planner.cpp",
     "test_random_passes.cpp",
+    "test_lean_kernels.cpp",
     "test_large_tensors.cpp",
 ]
 # In seconds. With one architecture and many cores, a build and one more stage fit into ten minutes.
@@ -44,7 +46,8 @@ NEEDS = {
 
 def tool(name: str) -> str:
     cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    folders = [Path(sys.executable).parent, *os.get_exec_path(), cuda / "bin"]
+    wheels = Path(torch.__file__).parents[1].glob("nvidia/cu*/bin")
+    folders = [Path(sys.executable).parent, *os.get_exec_path(), cuda / "bin", *wheels]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     if found is None:
         raise FileNotFoundError(f"`{name}` is neither on PATH nor in {cuda / 'bin'}.")
@@ -90,11 +93,14 @@ class Stage:
 
 
 def accesses_stay_wide() -> bool:
-    """No element is one byte, so such an access is a wide one that nvcc has taken apart."""
+    """No element is one byte, so such an access is a wide one that nvcc has taken apart.
+
+    It also takes apart a store for which it doesn't know the kind of memory.
+    """
     listings = {path.name: path.read_text() for path in BUILD.glob("csrc/cuda/*.ptx")}
-    by_bytes = re.compile(r"\b(ld|st)\.(shared|global)\S*\.[usb]8\b")
-    split = [name for name, text in listings.items() if by_bytes.search(text)]
-    print(f"{len(split)} of {len(listings)} PTX files move single bytes", *split)
+    narrow = re.compile(r"\b(ld|st)\.(shared|global)\S*\.[usb]8\b|\bst(\.v\d)?\.[usbf]\d+\b")
+    split = [name for name, text in listings.items() if narrow.search(text)]
+    print(f"{len(split)} of {len(listings)} PTX files have split accesses", *split)
     return bool(listings) and not split
 
 
@@ -117,10 +123,13 @@ def build(stage: Stage) -> bool:
         "-DCMAKE_CUDA_FLAGS=-lineinfo",  # For compute-sanitizer. The code stays the same.
     ]
     loads = "from tileconv import _C; assert _C.has_cuda_kernels()"
+    targets = ["all", "cuda_tests", "list_launches"]
+    counts = stage.options.strict and "9.0" in switches["TORCH_CUDA_ARCH_LIST"]
     return (
         stage.run(cmake, "-S", ROOT, "-B", BUILD, "-G", "Ninja", *settings, **switches)
-        and stage.run(cmake, "--build", BUILD, "--target", "all", "cuda_tests", **switches)
+        and stage.run(cmake, "--build", BUILD, "--target", *targets, **switches)
         and (not stage.options.strict or accesses_stay_wide())
+        and (not counts or stage.run(sys.executable, COUNTS, "--limits", last_lines=10))
         and stage.run(sys.executable, "-c", loads)
         and stage.run(sys.executable, "-m", "tileconv")
     )
@@ -168,7 +177,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="stage", help=f"{', '.join(STAGES)} (all)")
     parser.add_argument(
-        "--strict", action="store_true", help="fail the build on a register spill or a split access"
+        "--strict",
+        action="store_true",
+        help="fail on a spill, a split access or too many instructions",
     )
     parser.add_argument("--out", type=Path, default=BUILD / "logs", help="a folder for the logs")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""The parts of benchmarks/gpu.py and benchmarks/gpu_layers.py that need no GPU."""
+"""The parts of the GPU scripts in benchmarks/ that need neither a GPU nor nvcc."""
 
 import csv
 import importlib
@@ -147,7 +147,13 @@ def test_the_script_runs_each_file_of_the_native_tests(script):
 
 @pytest.mark.parametrize(
     ("listing", "passes"),
-    [("ld.shared.v4.u32 {%r1", True), ("ld.shared.u8 %rs1, [%r2];", False), (None, False)],
+    [
+        ("ld.shared.v4.u32 {%r1", True),
+        ("ld.shared.u8 %rs1, [%r2];", False),
+        ("st.u32 [%rd1+4], %r2;", False),
+        ("st.global.v4.b32 [%rd1], {%r1", True),
+        (None, False),
+    ],
 )
 def test_the_strict_build_refuses_split_accesses(script, monkeypatch, tmp_path, listing, passes):
     module = script("gpu")
@@ -156,3 +162,77 @@ def test_the_strict_build_refuses_split_accesses(script, monkeypatch, tmp_path, 
         (tmp_path / "csrc/cuda").mkdir(parents=True)
         (tmp_path / "csrc/cuda/merge.ptx").write_text(listing)
     assert module.accesses_stay_wide() == passes
+
+
+def as_listing(*lines):
+    return "".join(
+        f"        /*{16 * index:04x}*/    {line} ;\n" for index, line in enumerate(lines)
+    )
+
+
+def run_listing(module, lines, threads, regions=None):
+    machine = module.Machine(b"", [0], threads, 16, regions)
+    machine.run(module.parse(as_listing(*lines)))
+    return machine
+
+
+def test_a_warp_issues_what_any_of_its_threads_reaches(script):
+    # Thread t goes round the loop max(t, 1) times, so the two warps go 31 and 63 times.
+    lines = [
+        "S2R R0, SR_TID.X",
+        "BSSY B0, 0x60",
+        "IADD3 R0, R0, -0x1, RZ",
+        "ISETP.GT.AND P0, PT, R0, RZ, PT",
+        "@P0 BRA 0x20",
+        "BSYNC B0",
+        "@P0 MOV R1, 0x7",
+        "EXIT",
+    ]
+    assert run_listing(script("machine_code"), lines, 64).issued == 2 * 5 + 3 * (31 + 63)
+
+
+def test_threads_meet_again_after_code_that_lies_out_of_line(script):
+    lines = [
+        "S2R R0, SR_TID.X",
+        "ISETP.GE.AND P0, PT, R0, 0x1, PT",
+        "@P0 BRA 0x60",
+        "BSYNC B0",
+        "MOV R1, 0x7",
+        "EXIT",
+        "BRA 0x30",
+    ]
+    assert run_listing(script("machine_code"), lines, 32).issued == len(lines) + 1
+
+
+@pytest.mark.parametrize("line", ["@!P0 EXIT P1", "@!P0 BRA P1, 0x30"])
+def test_a_jump_with_two_predicates_takes_both(script, line):
+    lines = [line, "MOV R1, 0x7", "MOV R2, 0x7", "EXIT"]
+    assert run_listing(script("machine_code"), lines, 32).issued == len(lines)
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("POPC R0, R1", "doesn't know"),
+        ("LDS R0, [0x410]", "bounds"),
+        ("LDS R0, [0x402]", "aligned"),
+    ],
+)
+def test_the_interpreter_refuses_what_it_cannot_run(script, line, fault):
+    with pytest.raises(RuntimeError, match=fault):
+        run_listing(script("machine_code"), [line, "EXIT"], 32)
+
+
+def test_the_counts_fail_on_a_wrong_result_or_past_a_limit(script, monkeypatch):
+    module = script("gpu_counts")
+    monkeypatch.setattr(module, "LIST_LAUNCHES", Path(__file__))
+    # A kernel that exits at once writes no result.
+    launch = module.Launch("idle", 0, 1, 32, 0, "")
+    monkeypatch.setattr(module, "list_launches", lambda _: [launch])
+    monkeypatch.setattr(module, "code_of", lambda _: module.parse(as_listing("EXIT")))
+    monkeypatch.setattr(module, "count", lambda job: 31 if job.channels_last else 30)
+    faults = exit_of(module, monkeypatch, "--limits", "--filter=block3.dw", "--dtype=float32")
+    assert [line.split(":")[0] for line in faults.splitlines()] == [
+        "a wrong forward",
+        "more than 30 instructions an output",
+    ]

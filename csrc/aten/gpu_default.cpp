@@ -7,6 +7,7 @@
 #include <random>
 
 #include "aten/passes.h"
+#include "cuda/check_layers.h"
 
 namespace tileconv::aten {
 namespace {
@@ -40,21 +41,24 @@ at::Tensor small_integers(c10::IntArrayRef sizes, std::minstd_rand& random) {
 
 // Sums of small integers are exact in any order, so all passes must give what the CPU's give.
 bool is_exact(c10::Device device, at::ScalarType type) {
-  struct Shape {
-    Index height, width, kernel_height, kernel_width, stride;
-  };
-  constexpr Index kBatch = 2, kChannels = 5;
+  using cuda::CheckLayer;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::minstd_rand random;
-  const auto passes_exactly = [&](const Shape& shape) {
-    const c10::SymInt stride(shape.stride), one(1);
-    const Settings settings{stride, one, one, false, {}, kChannels, "direct"};
-    const at::Tensor input = small_integers({kBatch, kChannels, shape.height, shape.width}, random);
+  const auto passes_exactly = [&](const CheckLayer& layer) {
+    const c10::SymInt stride(layer.stride), dilation(layer.dilation);
+    const std::array<c10::SymInt, 2> padding{layer.kernel_height > 1 ? layer.pad : 0, layer.pad};
+    const Settings settings{stride, padding, dilation, false, {}, CheckLayer::kGroups, "direct"};
+    const Index outputs = CheckLayer::kGroups * layer.out_channels;
+    const auto format =
+        layer.channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
+    const at::Tensor input =
+        small_integers({CheckLayer::kBatch, CheckLayer::kGroups, layer.height, layer.width}, random)
+            .contiguous(format);
     const at::Tensor weight =
-        small_integers({kChannels, 1, shape.kernel_height, shape.kernel_width}, random);
-    const at::Tensor bias = small_integers({kChannels}, random);
+        small_integers({outputs, 1, layer.kernel_height, layer.kernel_width}, random);
+    const at::Tensor bias = small_integers({outputs}, random);
     const at::Tensor output = run_forward(input, weight, bias, settings);
-    const at::Tensor upstream = small_integers(output.sizes(), random);
+    const at::Tensor upstream = small_integers(output.sizes(), random).contiguous(format);
     const GradientMask all{true, true, true};
     const Gradients gradients = run_backward(upstream, input, weight, settings, all);
 
@@ -62,14 +66,11 @@ bool is_exact(c10::Device device, at::ScalarType type) {
     const auto same = [&](const at::Tensor& theirs, const at::Tensor& exact) {
       return theirs.cpu().equal(exact.to(type));
     };
-    return same(run_forward(moved(input), moved(weight), moved(bias), settings), output) &&
-           std::ranges::equal(
-               run_backward(moved(upstream), moved(input), moved(weight), settings, all), gradients,
-               same);
+    const at::Tensor x = moved(input), w = moved(weight);
+    return same(run_forward(x, w, moved(bias), settings), output) &&
+           std::ranges::equal(run_backward(moved(upstream), x, w, settings, all), gradients, same);
   };
-  constexpr Shape kShapes[] = {
-      {19, 37, 3, 3, 1}, {21, 18, 5, 5, 2}, {9, 12, 7, 7, 1}, {1, 150, 1, 4, 1}};
-  return std::ranges::all_of(kShapes, passes_exactly);
+  return std::ranges::all_of(cuda::check_layers(), passes_exactly);
 }
 
 }  // namespace

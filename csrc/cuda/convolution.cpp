@@ -16,12 +16,32 @@ void correlate(std::span<const Correlation> phases, const Options& options) {
   correlate_gemm(phases, options);
 }
 
+bool try_stencil(const Problem& problem, Pass pass, const void* x, const void* w, const void* bias,
+                 const void* y, const Options& options) {
+  std::optional<StencilPlan> stencil = choose_stencil(problem, pass, x, y, options);
+  if (!stencil) return false;
+  stencil->w = w;
+  stencil->bias = bias;
+  correlate_stencil(*stencil, options);
+  return true;
+}
+
+PartialSums reduce(const Problem& problem, const void* x, const void* y, const Options& options) {
+  if (const auto stencil = choose_stencil(problem, Pass::weight_gradient, x, y, options)) {
+    return reduce_stencil(*stencil, options);
+  }
+  const std::optional<PartialSums> sums =
+      prefers_depthwise(problem, options) ? reduce_depthwise(problem, x, y, options) : std::nullopt;
+  return sums ? *sums : reduce_gemm(problem, x, y, options);
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const void* x, const void* w, const void* bias, void* y,
              const Options& options) {
   if (problem.batch == 0 || problem.out_channels == 0) return;
   if (volume(problem.extents(&Axis::output)) == 0) return;
+  if (try_stencil(problem, Pass::forward, x, w, bias, y, options)) return;
   const Correlation whole{problem, x, w, bias, y};
   correlate({&whole, 1}, options);
 }
@@ -29,6 +49,7 @@ void forward(const Problem& problem, const void* x, const void* w, const void* b
 void input_gradient(const Problem& problem, const void* y, const void* w, const void* bias, void* x,
                     const Options& options) {
   if (problem.batch == 0 || problem.in_channels == 0) return;
+  if (try_stencil(problem, Pass::input_gradient, x, w, bias, y, options)) return;
   const Index bytes = element_bytes(problem.dtype);
   const Index count = phase_count(problem);
   std::vector<Correlation> phases;
@@ -47,9 +68,7 @@ void input_gradient(const Problem& problem, const void* y, const void* w, const 
 void weight_gradient(const Problem& problem, const void* x, const void* y, void* w, void* bias,
                      const Options& options) {
   if (problem.out_channels == 0) return;
-  const std::optional<PartialSums> sums =
-      prefers_depthwise(problem, options) ? reduce_depthwise(problem, x, y, options) : std::nullopt;
-  merge_partial_sums(problem, sums ? *sums : reduce_gemm(problem, x, y, options), w, bias, options);
+  merge_partial_sums(problem, reduce(problem, x, y, options), w, bias, options);
 }
 
 void bias_gradient(const Problem& problem, const void* y, void* bias, const Options& options) {

@@ -145,7 +145,7 @@ bool correlate_depthwise(std::span<const Correlation> phases, const Options& opt
     plans.push_back(*plan);
   }
   visit_element_type(phases[0].problem.dtype, [&]<class T>(T) {
-    launch_phases<Correlate<T>>(plans, shared_bytes, options.stream);
+    launch_phases<Correlate<T>>(plans, shared_bytes, options);
   });
   return true;
 }

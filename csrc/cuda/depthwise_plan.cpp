@@ -16,11 +16,6 @@ constexpr Index kMaxTileTaps = 256;
 // Kernels count taps and tiles in an int, which saves them registers and time.
 constexpr Index kMaxCount = Index{1} << 30;
 
-// The size of the fewest equal pieces of `total` that are no larger than `limit`.
-Index even_piece(Index total, Index limit) {
-  return total <= limit ? total : ceil_div(total, ceil_div(total, limit));
-}
-
 Index odd_quads(Index count) { return (ceil_div(count, kQuad) | 1) * kQuad; }
 
 // The whole problem in the terms of the header.

@@ -63,6 +63,23 @@ __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void ker
 
 }  // namespace detail
 
+// Returns its argument, but hides where that came from. nvcc would sooner compute a value anew in
+// each round of a loop than give it a register.
+template <class V>
+TILECONV_DEVICE V pinned(V value) {
+  if constexpr (sizeof(V) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+template <class V>
+TILECONV_DEVICE V* pinned_shared(V* address) {
+  return static_cast<V*>(__cvta_shared_to_generic(pinned(detail::shared_address(address))));
+}
+
 // Each access is of 2, 4, 8 or 16 bytes, and aligned to its size.
 template <class V>
 TILECONV_DEVICE V load_shared(const V* source) {
@@ -82,11 +99,29 @@ TILECONV_DEVICE V load_global(const V* source, bool valid = true) {
   return detail::same_bits<V>(word);
 }
 
+#define TILECONV_STORE(form, ...)                                                               \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form "; }" ::"l"(address), \
+               "r"(int{valid}), __VA_ARGS__                                                     \
+               : "memory")
+
+// In PTX, since nvcc splits a store into words if its address comes from integer arithmetic.
 template <class V>
 TILECONV_DEVICE void store_global(V* target, const V& value, bool valid = true) {
-  using Word = detail::Word<V>;
-  if (valid) *reinterpret_cast<Word*>(target) = detail::same_bits<Word>(value);
+  const auto word = detail::same_bits<detail::Word<V>>(value);
+  const std::size_t address = __cvta_generic_to_global(target);
+  if constexpr (sizeof(V) == 16) {
+    TILECONV_STORE("v4.b32 [%0], {%2,%3,%4,%5}", "r"(word.x), "r"(word.y), "r"(word.z),
+                   "r"(word.w));
+  } else if constexpr (sizeof(V) == 8) {
+    TILECONV_STORE("v2.b32 [%0], {%2,%3}", "r"(word.x), "r"(word.y));
+  } else if constexpr (sizeof(V) == 4) {
+    TILECONV_STORE("b32 [%0], %2", "r"(word));
+  } else {
+    TILECONV_STORE("b16 [%0], %2", "h"(word));
+  }
 }
+
+#undef TILECONV_STORE
 
 // It is not atomic: no other thread of the running kernel may touch the target.
 template <class S>
@@ -95,17 +130,20 @@ TILECONV_DEVICE void add_to_global(S* target, S value) {
 }
 
 // Starts a copy from global to shared memory, of zeros unless `valid`. The block may read the
-// target after this thread's commit_copies() and wait_copies(), and then a barrier.
-template <class T>
-TILECONV_DEVICE void copy_async(Chunk<T>* target, const T* source, bool valid) {
+// target after this thread's commit_copies() and wait_copies(), and then a barrier. Before sm_80,
+// and for two bytes, it goes through a register.
+template <class T, int kCount>
+TILECONV_DEVICE void copy_async(Pack<T, kCount>* target, const T* source, bool valid) {
 #if __CUDA_ARCH__ >= 800
-  // .ca keeps the line in L1, where the next tap finds it.
-  asm volatile(
-      "cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(detail::shared_address(target)),
-      "l"(__cvta_generic_to_global(source)), "r"(valid ? kChunkBytes : 0));
-#else
-  store_shared(target, load_global(reinterpret_cast<const Chunk<T>*>(source), valid));
+  if constexpr (constexpr int kBytes = sizeof(*target); kBytes > 2) {
+    // .ca keeps the line in L1, where the next tap finds it.
+    asm volatile(
+        "cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(detail::shared_address(target)),
+        "l"(__cvta_generic_to_global(source)), "n"(kBytes), "r"(valid ? kBytes : 0));
+    return;
+  }
 #endif
+  store_shared(target, load_global(reinterpret_cast<const Pack<T, kCount>*>(source), valid));
 }
 
 // Closes a group of copies, which may be empty.
@@ -204,6 +242,31 @@ TILECONV_DEVICE T narrow(Sum<T> value) {
     return {__half_as_ushort(__float2half_rn(value))};
   } else {
     return value;
+  }
+}
+
+// The same for the elements that fill a word: one float, or two halves.
+template <class T>
+TILECONV_DEVICE void widen_word(std::uint32_t word, float* values) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    values[0] = __uint_as_float(word << 16);
+    values[1] = __uint_as_float(word & 0xffff0000U);
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    values[0] = __low2float(detail::same_bits<__half2>(word));
+    values[1] = __high2float(detail::same_bits<__half2>(word));
+  } else {
+    values[0] = __uint_as_float(word);
+  }
+}
+
+template <class T>
+TILECONV_DEVICE std::uint32_t narrow_word(const float* values) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return detail::same_bits<std::uint32_t>(__floats2bfloat162_rn(values[0], values[1]));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return detail::same_bits<std::uint32_t>(__floats2half2_rn(values[0], values[1]));
+  } else {
+    return __float_as_uint(values[0]);
   }
 }
 

@@ -12,6 +12,11 @@
 
 namespace tileconv::cuda {
 
+// The size of the fewest equal pieces of `total` that are no larger than `limit`.
+constexpr Index even_piece(Index total, Index limit) {
+  return total <= limit ? total : ceil_div(total, ceil_div(total, limit));
+}
+
 // Exact for every dividend that isn't negative. An empty axis counts as 1.
 template <class Int, class Wide>
 class BasicDivisor {

@@ -1,7 +1,7 @@
 // y = patches(x) * weights + bias, as an implicit GEMM.
 #include <vector>
 
-#include "cuda/gemm_product.h"
+#include "cuda/gemm_tiles.h"
 #include "cuda/launch.h"
 
 namespace tileconv::cuda {
@@ -57,21 +57,14 @@ struct Correlate : Traits {
   using Arguments = GemmCorrelation;
   using T = typename Traits::Element;
   using Traits::kWidth;
-  using PatchTile = Tile<T, kTileHeight, kStepChunks>;
-  using WeightTile = Tile<T, kWidth, kStepChunks>;
-  using ResultTile = Tile<T, kTileHeight, kWidth / kChunkSize<T>>;
+  using Tiles = CorrelateTiles<T, kWidth>;
+  using PatchTile = typename Tiles::PatchTile;
+  using WeightTile = typename Tiles::WeightTile;
   static constexpr int kPeriod = kGemmThreads / kStepChunks;
 
   struct Shared {
     Sites<T, kTileHeight, kGemmThreads> sites;
-    Sum<T> bias[kWidth];
-    union {
-      struct {
-        PatchTile patches;
-        WeightTile weights;
-      } buffers[kBuffers];
-      ResultTile result;
-    };
+    Tiles tiles;
   };
   static constexpr int kMaxSharedBytes = sizeof(Shared);
 
@@ -86,20 +79,16 @@ struct Correlate : Traits {
     const Index row_length = plan.steps * kStepChunks * kChunkSize<T>;
     const T* weights = advance(static_cast<const T*>(plan.weights), channel_of_all * row_length);
 
-    const unsigned thread = thread_index();
-    if (thread < kWidth) {
-      const T* bias = advance(static_cast<const T*>(plan.bias), channel_of_all + thread);
-      store_shared(shared.bias + thread, widen(load_global(bias, plan.bias && thread < channels)));
-    }
+    shared.tiles.load_bias(plan.bias, channel_of_all, channels);
     shared.sites.fill_rows(plan.x, first_row);
 
-    Product<Traits, false> product;
+    Product<Traits, PatchTile, WeightTile, false> product;
     TileLoader<PatchTile> loader;
     run_pipeline<kPeriod>(
         plan.steps,
         [&](Index step) { shared.sites.fill_columns(plan.x, group, step * kStepChunks); },
         [&](Index step, unsigned buffer) {
-          auto& tiles = shared.buffers[buffer];
+          auto& tiles = shared.tiles.buffers[buffer];
           const unsigned first_chunk = static_cast<unsigned>(step) % kPeriod * kStepChunks;
           loader.start(plan.x, shared.sites, 0, first_chunk, tiles.patches);
           WeightTile::template for_my_chunks<true>([&](int, unsigned row, unsigned chunk) {
@@ -110,32 +99,27 @@ struct Correlate : Traits {
           });
         },
         [&](unsigned buffer) {
-          product.add(shared.buffers[buffer].patches, shared.buffers[buffer].weights);
+          product.add(shared.tiles.buffers[buffer].patches, shared.tiles.buffers[buffer].weights);
         },
-        [&](unsigned buffer) { loader.finish(plan.x, shared.buffers[buffer].patches); });
+        [&](unsigned buffer) { loader.finish(plan.x, shared.tiles.buffers[buffer].patches); });
 
-    // The result leaves through shared memory, so that its stores suit y's layout.
     barrier();
     shared.sites.fill_rows(plan.y, first_row);
     shared.sites.fill_columns(plan.y, group, first_channel / kChunkSize<T>);
-    product.for_my_pairs([&](unsigned row, unsigned column, Sum<T> even, Sum<T> odd) {
-      const auto bias = load_shared(reinterpret_cast<Pack<Sum<T>, 2>*>(shared.bias + column));
-      store_shared(reinterpret_cast<Pack<T, 2>*>(shared.result.element(row, column)),
-                   {{narrow<T>(even + bias.at[0]), narrow<T>(odd + bias.at[1])}});
-    });
+    shared.tiles.write_result(product);
     barrier();
-    store_tile(plan.y, shared.sites, shared.result);
+    store_tile(plan.y, shared.sites, shared.tiles.result);
   }
 };
 
 template <class T>
 void pack_weights(std::span<const Correlation> phases, std::span<const GemmCorrelation> plans,
-                  void* stream) {
+                  const Options& options) {
   std::vector<typename PackWeights<T>::Arguments> arguments;
   for (std::size_t i = 0; i < phases.size(); ++i) {
     arguments.push_back(PackWeights<T>::describe(phases[i], plans[i]));
   }
-  launch_phases<PackWeights<T>>(arguments, 0, stream);
+  launch_phases<PackWeights<T>>(arguments, 0, options);
 }
 
 }  // namespace
@@ -154,10 +138,15 @@ void correlate_gemm(std::span<const Correlation> phases, const Options& options)
     plan.weights = scratch;
     scratch += plan.weight_bytes;
   }
+  visit_element_type(variant.dtype, [&]<class T>(T) { pack_weights<T>(phases, plans, options); });
+  std::vector<MaskedCorrelation> masked;
+  for (const GemmCorrelation& plan : plans) {
+    if (const auto one = mask_gemm(plan, variant, options)) masked.push_back(*one);
+  }
+  if (masked.size() == plans.size()) return correlate_masked(masked, variant, options);
   visit_gemm_variant(variant, [&]<class Traits>(Traits) {
     using Kernel = Correlate<Traits>;
-    pack_weights<typename Traits::Element>(phases, plans, options.stream);
-    launch_phases<Kernel>(plans, Kernel::kMaxSharedBytes, options.stream);
+    launch_phases<Kernel>(plans, Kernel::kMaxSharedBytes, options);
   });
 }
 

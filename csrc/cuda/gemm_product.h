@@ -36,7 +36,7 @@ void visit_gemm_variant(const GemmVariant& variant, Visitor visitor) {
 }
 
 // The sum runs along the tiles' rows, or down their columns if kTransposed.
-template <class Traits, bool kTransposed>
+template <class Traits, class Left, class Right, bool kTransposed>
 class Product {
   using T = typename Traits::Element;
   static constexpr int kSize = kChunkSize<T>;
@@ -47,7 +47,6 @@ class Product {
   static constexpr int kBlocksAcross = kWarpWidth / 8;
 
  public:
-  template <class Left, class Right>
   TILECONV_DEVICE void add(Left& left, Right& right) {
     if constexpr (Traits::kTensorCores) {
       add_by_tensor_cores(left, right);
@@ -56,11 +55,13 @@ class Product {
     }
   }
 
-  // Calls visit(row, column, sum, sum of the next column) for this thread's even columns.
-  template <class Visitor>
-  TILECONV_DEVICE void for_my_pairs(Visitor visit) const {
+  // For each of this thread's even columns, calls begin(column), and then for each of its rows
+  // visit(row, column, sum, sum of the next column).
+  template <class Begin, class Visitor>
+  TILECONV_DEVICE void for_my_pairs(Begin begin, Visitor visit) const {
     TILECONV_UNROLL
     for (int j = 0; j < kBlocksAcross; ++j) {
+      begin(my_column(2 * j));
       TILECONV_UNROLL
       for (int i = 0; i < 2 * kBlocksDown; ++i) {
         const auto& block = sums_[i / 2][j];
@@ -91,7 +92,6 @@ class Product {
     return load_shared(reinterpret_cast<const Pack<T, kTerms>*>(first));
   }
 
-  template <class Left, class Right>
   TILECONV_DEVICE void add_by_fma(Left& left, Right& right) {
     TILECONV_NO_UNROLL
     for (int chunk = 0; chunk < kStepChunks; ++chunk) {
@@ -117,29 +117,47 @@ class Product {
     }
   }
 
-  // 16 rows (kLeft) or columns of the result from `first` on, by two chunks of the sum: the A of
-  // one mma, or the B of two.
+  // Of a fragment's four matrices.
+  template <bool kLeft>
+  static constexpr unsigned line_of(unsigned matrix) {
+    return (kLeft ? matrix % 2 : matrix / 2) * 8;
+  }
+  template <bool kLeft>
+  static constexpr unsigned half_of(unsigned matrix) {
+    return kLeft ? matrix / 2 : matrix % 2;
+  }
+
+  // What this lane reads of the warp's first fragment, in bytes from the start of the tile.
   template <bool kLeft, class TileType>
-  static TILECONV_DEVICE void load_fragment(std::uint32_t (&fragment)[4], TileType& tile,
-                                            unsigned first, unsigned first_chunk) {
-    const auto line_of = [&](unsigned matrix) {
-      return first + (kLeft ? matrix % 2 : matrix / 2) * 8;
+  static TILECONV_DEVICE int locate_my_row(unsigned first) {
+    if constexpr (!Traits::kTensorCores) return 0;
+    const unsigned line = first + line_of<kLeft>(lane() / 8);
+    const unsigned term = half_of<kLeft>(lane() / 8) * kSize;
+    const auto at = [](unsigned row, unsigned column) {
+      return pinned<int>(row * TileType::kPitch * kChunkBytes + column * sizeof(T));
     };
-    const auto half_of = [&](unsigned matrix) { return kLeft ? matrix / 2 : matrix % 2; };
-    const unsigned line = line_of(lane() / 8);
-    const unsigned chunk = first_chunk + half_of(lane() / 8);
-    if constexpr (!kTransposed) {
-      load_matrices<false>(fragment, &tile.at[line + lane() % 8][chunk]);
-    } else if constexpr (sizeof(T) == 2) {
-      load_matrices<true>(fragment, tile.element(chunk * kSize + lane() % 8, line));
+    if constexpr (!kTransposed) return at(line + lane() % 8, term);
+    return sizeof(T) == 2 ? at(term + lane() % 8, line) : at(lane() % 4 * 2, first + lane() / 4);
+  }
+
+  // 16 of the warp's rows (kLeft) or columns of the result from `first` on, by two chunks of the
+  // sum: the A of one mma, or the B of two.
+  template <bool kLeft, class TileType>
+  TILECONV_DEVICE void load_fragment(std::uint32_t (&fragment)[4], TileType& tile, unsigned first,
+                                     unsigned first_chunk) const {
+    const auto mine = [&](unsigned line, unsigned term) {
+      const T* corner = kTransposed ? tile.element(term, line) : tile.element(line, term);
+      return reinterpret_cast<const std::byte*>(corner) + (kLeft ? left_at_ : right_at_);
+    };
+    if constexpr (!kTransposed || sizeof(T) == 2) {
+      load_matrices<kTransposed>(fragment, mine(first, first_chunk * kSize));
     } else {
       // ldmatrix can't transpose 32-bit words. The order of a sum is free, so lane 4g + t takes
       // terms 2t and 2t + 1 of both factors, not t and t + 4: those lie in 32 different banks.
       TILECONV_UNROLL
       for (int matrix = 0; matrix < 4; ++matrix) {
-        const unsigned term = first_chunk * kSize + lane() % 4 * 2 + half_of(matrix);
-        const T* word = tile.element(term, line_of(matrix) + lane() / 4);
-        fragment[matrix] = load_shared(reinterpret_cast<const std::uint32_t*>(word));
+        fragment[matrix] = load_shared(reinterpret_cast<const std::uint32_t*>(
+            mine(first + line_of<kLeft>(matrix), first_chunk * kSize + half_of<kLeft>(matrix))));
       }
     }
     if constexpr (sizeof(T) == 4) {
@@ -148,19 +166,18 @@ class Product {
     }
   }
 
-  template <class Left, class Right>
   TILECONV_DEVICE void add_by_tensor_cores(Left& left, Right& right) {
     TILECONV_UNROLL
     for (int chunk = 0; chunk < kStepChunks; chunk += 2) {
       std::uint32_t down[kBlocksDown][4];
       TILECONV_UNROLL
       for (int i = 0; i < kBlocksDown; ++i) {
-        load_fragment<true>(down[i], left, warp_row() + 16 * i, chunk);
+        load_fragment<true>(down[i], left, 16 * i, chunk);
       }
       TILECONV_UNROLL
       for (int j = 0; j < kBlocksAcross; j += 2) {
         std::uint32_t across[4];
-        load_fragment<false>(across, right, warp_column() + 8 * j, chunk);
+        load_fragment<false>(across, right, 8 * j, chunk);
         TILECONV_UNROLL
         for (int i = 0; i < kBlocksDown; ++i) {
           multiply_matrices<T>(sums_[i][j], down[i], across[0], across[1]);
@@ -170,6 +187,8 @@ class Product {
     }
   }
 
+  const int left_at_ = locate_my_row<true, Left>(warp_row());
+  const int right_at_ = locate_my_row<false, Right>(warp_column());
   Sum<T> sums_[kBlocksDown][kBlocksAcross][4] = {};
 };
 

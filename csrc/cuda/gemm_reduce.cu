@@ -1,5 +1,5 @@
 // Partial sums of w = patches(x)^T * y, as an implicit GEMM, and of the bias gradient.
-#include "cuda/gemm_product.h"
+#include "cuda/gemm_tiles.h"
 #include "cuda/launch.h"
 
 namespace tileconv::cuda {
@@ -10,25 +10,18 @@ struct Reduce : Traits {
   using Arguments = GemmReduction;
   using T = typename Traits::Element;
   using Traits::kWidth;
-  static constexpr int kStepRows = kStepChunks * kChunkSize<T>;
-  static constexpr int kPeriod = kGemmThreads / kStepRows;
-  using XTile = Tile<T, kStepRows, kTileHeight / kChunkSize<T>>;
-  using YTile = Tile<T, kStepRows, kWidth / kChunkSize<T>>;
+  using Tiles = ReduceTiles<T, kWidth>;
+  using XTile = typename Tiles::XTile;
+  using YTile = typename Tiles::YTile;
+  static constexpr int kStepRows = Tiles::kStepRows;
+  static constexpr int kPeriod = Tiles::kPeriod;
 
   struct Shared {
     Sites<T, kGemmThreads, XTile::kChunks> x_sites;
     Sites<T, kGemmThreads, YTile::kChunks> y_sites;
-    XTile x[kBuffers];
-    YTile y[kBuffers];
+    Tiles tiles;
   };
   static constexpr int kMaxSharedBytes = sizeof(Shared);
-
-  static TILECONV_DEVICE Sum<T> column_sum(YTile& tile, unsigned column) {
-    Sum<T> sum = 0;
-    TILECONV_UNROLL
-    for (int row = 0; row < kStepRows; ++row) sum += widen(load_shared(tile.element(row, column)));
-    return sum;
-  }
 
   struct Place {
     Index first_channel, group, first_column, split;
@@ -45,12 +38,11 @@ struct Reduce : Traits {
     const PartialSums& sums = plan.sums;
     const Index first_step = place.split * sums.pieces_per_split;
     const Index steps_left = plan.steps - first_step;
-    const unsigned thread = thread_index();
-    const bool sums_bias = place.first_column == 0 && thread < kWidth;
+    const bool sums_bias = place.first_column == 0 && thread_index() < kWidth;
     shared.x_sites.fill_columns(plan.x, place.group, place.first_column / kChunkSize<T>);
     shared.y_sites.fill_columns(plan.y, place.group, place.first_channel / kChunkSize<T>);
 
-    Product<Traits, true> product;
+    Product<Traits, XTile, YTile, true> product;
     Sum<T> bias = 0;
     TileLoader<XTile> x_loader;
     TileLoader<YTile> y_loader;
@@ -62,31 +54,22 @@ struct Reduce : Traits {
         },
         [&](Index step, unsigned buffer) {
           const unsigned first_row = static_cast<unsigned>(step) % kPeriod * kStepRows;
-          x_loader.start(plan.x, shared.x_sites, first_row, 0, shared.x[buffer]);
-          y_loader.start(plan.y, shared.y_sites, first_row, 0, shared.y[buffer]);
+          x_loader.start(plan.x, shared.x_sites, first_row, 0, shared.tiles.x[buffer]);
+          y_loader.start(plan.y, shared.y_sites, first_row, 0, shared.tiles.y[buffer]);
         },
         [&](unsigned buffer) {
-          if (plan.x.chunks > 0) product.add(shared.x[buffer], shared.y[buffer]);
-          if (sums_bias) bias += column_sum(shared.y[buffer], thread);
+          if (plan.x.chunks > 0) product.add(shared.tiles.x[buffer], shared.tiles.y[buffer]);
+          if (sums_bias) bias += shared.tiles.sum_my_column(buffer);
         },
         [&](unsigned buffer) {
-          x_loader.finish(plan.x, shared.x[buffer]);
-          y_loader.finish(plan.y, shared.y[buffer]);
+          x_loader.finish(plan.x, shared.tiles.x[buffer]);
+          y_loader.finish(plan.y, shared.tiles.y[buffer]);
         });
 
-    const Index channels = plan.y.channels - place.first_channel;
-    const Index columns = sums.bias_column - place.first_column;
-    Sum<T>* const corner =
-        static_cast<Sum<T>*>(sums.data) + (place.split - sums.first_split) * sums.split_pitch +
-        (place.group * plan.y.channels + place.first_channel) * sums.row_pitch + place.first_column;
-    product.for_my_pairs([&](unsigned column, unsigned channel, Sum<T> even, Sum<T> odd) {
-      Sum<T>* target = advance(corner, channel * sums.row_pitch + column);
-      store_global(target, even, column < columns && channel < channels);
-      store_global(advance(target, sums.row_pitch), odd,
-                   column < columns && channel + 1 < channels);
-    });
-    store_global(advance(corner, thread * sums.row_pitch + sums.bias_column), bias,
-                 sums_bias && thread < channels);
+    write_partial_sums(sums,
+                       {place.split, place.group * plan.y.channels + place.first_channel,
+                        plan.y.channels - place.first_channel, place.first_column},
+                       product, bias, sums_bias);
   }
 };
 
@@ -96,6 +79,9 @@ PartialSums reduce_gemm(const Problem& problem, const void* x, const void* y,
                         const Options& options) {
   const GemmVariant variant = choose_gemm_variant(problem, options);
   const GemmReduction plan = plan_gemm_reduction(problem, variant.width, x, y);
+  if (const auto masked = mask_gemm(plan, variant, options)) {
+    return reduce_masked(*masked, variant, options);
+  }
   PartialSums sums;
   visit_gemm_variant(variant, [&]<class Traits>(Traits) {
     using Kernel = Reduce<Traits>;

@@ -22,28 +22,37 @@ struct Tile {
   static constexpr int kTurns = (kRows * kChunks + kGemmThreads - 1) / kGemmThreads;
   // Shared memory serves eight chunks at once, if they differ modulo 8. With an odd pitch, those of
   // eight neighbouring rows do.
-  Chunk<T> at[kRows][kChunks + 1];
+  static constexpr int kPitch = kChunks + 1;
+  Chunk<T> at[kRows][kPitch];
 
   TILECONV_DEVICE T* element(unsigned row, unsigned column) {
     return reinterpret_cast<T*>(at[row]) + column;
   }
 
+  // If neighbouring lanes go along the rows, a thread keeps to one chunk of every so many rows.
+  static constexpr int kRowsPerTurn = kGemmThreads / kChunks;
+  static TILECONV_DEVICE unsigned my_chunk() { return thread_index() % kChunks; }
+  static TILECONV_DEVICE unsigned my_first_row() {
+    const unsigned row = thread_index() / kChunks;
+    // Eight lanes span several short rows, which keep apart if they are kChunks rows apart.
+    constexpr unsigned kSpanned = kChunks >= 8 ? 1 : 8 / kChunks;
+    return kSpanned == 1 ? row : row / 8 * 8 + row % kSpanned * kChunks + row % 8 / kSpanned;
+  }
+  static TILECONV_DEVICE bool has_my_chunks() {
+    return kRows * kChunks >= kGemmThreads || thread_index() < kRows * kChunks;
+  }
+
   // Calls visit(turn, row, chunk) for each chunk that this thread moves.
   template <bool kAlongRows, class Visitor>
   static TILECONV_DEVICE void for_my_chunks(Visitor visit) {
+    if (!has_my_chunks()) return;
     TILECONV_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      const unsigned item = thread_index() + turn * kGemmThreads;
-      if (kRows * kChunks < kGemmThreads && item >= kRows * kChunks) break;
-      if constexpr (!kAlongRows) {
-        visit(turn, item % kRows, item / kRows);
-      } else if constexpr (kChunks >= 8) {
-        visit(turn, item / kChunks, item % kChunks);
+      if constexpr (kAlongRows) {
+        visit(turn, my_first_row() + turn * kRowsPerTurn, my_chunk());
       } else {
-        // Eight lanes span several short rows, which keep apart if they are kChunks rows apart.
-        constexpr unsigned kSpanned = 8 / kChunks;
-        const unsigned row = item / kChunks;
-        visit(turn, row / 8 * 8 + row % kSpanned * kChunks + row % 8 / kSpanned, item % kChunks);
+        const unsigned item = thread_index() + turn * kGemmThreads;
+        visit(turn, item % kRows, item / kRows);
       }
     }
   }
@@ -196,23 +205,26 @@ TILECONV_DEVICE void store_tile(const Patches& patches, const SitesType& sites,
 
 // One tile is multiplied while the next two are on their way, which covers the latency of DRAM.
 inline constexpr int kBuffers = 3;
+inline constexpr int kNoRefills = 0;
 
 // The main loop of both primitives. Every kPeriod steps, `refill(step)` renews the sites that move.
 // `start(step, buffer)` and `finish(buffer)` load a step's tiles, and `multiply(buffer)` uses them.
 // What the block wrote to shared memory before the call is visible to all four.
-template <int kPeriod, class Refill, class Start, class Multiply, class Finish>
-TILECONV_DEVICE void run_pipeline(Index steps, Refill refill, Start start, Multiply multiply,
+template <int kPeriod, class Count, class Refill, class Start, class Multiply, class Finish>
+TILECONV_DEVICE void run_pipeline(Count steps, Refill refill, Start start, Multiply multiply,
                                   Finish finish) {
   unsigned filling = 0;
   TILECONV_NO_UNROLL
-  for (Index step = 0; step < steps + kBuffers - 1; ++step) {
+  for (Count step = 0; step < steps + kBuffers - 1; ++step) {
     const unsigned oldest = filling + 1 == kBuffers ? 0 : filling + 1;
     wait_copies<kBuffers - 2>();
     barrier();  // The oldest buffer is complete, and all warps have left the one to be filled.
     if (step < steps) {
-      if (static_cast<unsigned>(step) % kPeriod == 0) {
-        refill(step);
-        barrier();
+      if constexpr (kPeriod != kNoRefills) {
+        if (static_cast<unsigned>(step) % kPeriod == 0) {
+          refill(step);
+          barrier();
+        }
       }
       start(step, filling);
     }

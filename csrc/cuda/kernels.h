@@ -6,7 +6,9 @@
 #include <span>
 
 #include "cuda/convolution.h"
+#include "cuda/masked_gemm_plan.h"
 #include "cuda/partial_sums.h"
+#include "cuda/stencil_plan.h"
 
 namespace tileconv::cuda {
 
@@ -32,6 +34,14 @@ PartialSums reduce_gemm(const Problem& problem, const void* x, const void* y,
                         const Options& options);
 std::optional<PartialSums> reduce_depthwise(const Problem& problem, const void* x, const void* y,
                                             const Options& options);
+
+// The lean kernels of each family, for the problems that their planners accept.
+void correlate_masked(std::span<const MaskedCorrelation> phases, const GemmVariant& variant,
+                      const Options& options);
+PartialSums reduce_masked(const MaskedReduction& plan, const GemmVariant& variant,
+                          const Options& options);
+void correlate_stencil(const StencilPlan& plan, const Options& options);
+PartialSums reduce_stencil(const StencilPlan& plan, const Options& options);
 
 // Queues the kernel that makes `count` splits from `first` on.
 using MakeSplits = std::function<void(const PartialSums& sums, Index first, Index count)>;

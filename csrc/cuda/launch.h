@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <typeinfo>
 
 #include "cuda/device.h"
 #include "cuda/divisor.h"
@@ -14,11 +15,16 @@ namespace tileconv::cuda {
 
 template <class Kernel>
 void launch(const typename Kernel::Arguments& arguments, Index blocks, int shared_bytes,
-            void* stream, Index first_block = 0) {
+            const Options& options, Index first_block = 0) {
   static_assert(sizeof(arguments) + sizeof(Index) <= 4096, "older drivers take no more");
+  if (options.intercept &&
+      options.intercept({typeid(Kernel).name(), std::as_bytes(std::span(&arguments, 1)),
+                         first_block, blocks, Kernel::kThreads, shared_bytes})) {
+    return;
+  }
   for (Index done = 0; done < blocks; done += kMaxGridBlocks) {
     launch_grid<Kernel>(arguments, first_block + done, std::min(kMaxGridBlocks, blocks - done),
-                        shared_bytes, stream);
+                        shared_bytes, options.stream);
   }
 }
 
@@ -30,7 +36,7 @@ PartialSums launch_splits(typename Kernel::Arguments plan, DType dtype, int shar
   return sum_in_rounds(
       dtype, plan.sums, options, [&](const PartialSums& sums, Index first, Index count) {
         plan.sums = sums;
-        launch<Kernel>(plan, count * blocks, shared_bytes, options.stream, first * blocks);
+        launch<Kernel>(plan, count * blocks, shared_bytes, options, first * blocks);
       });
 }
 
@@ -51,12 +57,12 @@ struct Interleaved : Kernel {
 // Each phase's arguments give its number of `blocks`.
 template <class Kernel>
 void launch_phases(std::span<const typename Kernel::Arguments> phases, int shared_bytes,
-                   void* stream) {
+                   const Options& options) {
   typename Interleaved<Kernel>::Arguments arguments{.count = Divisor(std::ssize(phases))};
   std::copy(phases.begin(), phases.end(), arguments.phases);
   Index blocks = 0;
   for (const auto& phase : phases) blocks = std::max(blocks, phase.blocks);
-  launch<Interleaved<Kernel>>(arguments, blocks * std::ssize(phases), shared_bytes, stream);
+  launch<Interleaved<Kernel>>(arguments, blocks * std::ssize(phases), shared_bytes, options);
 }
 
 }  // namespace tileconv::cuda

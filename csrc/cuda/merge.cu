@@ -1,10 +1,12 @@
 // Adds up the splits of a weight gradient, and writes it in w's layout and type.
+#include "cuda/chunks.h"
 #include "cuda/launch.h"
 
 namespace tileconv::cuda {
 namespace {
 
 // `ways` threads share a result: each adds every ways-th split, and the first adds up their sums.
+// Where results are many, a thread instead takes the same weight of several output channels.
 template <class T>
 struct Merge {
   static constexpr int kThreads = 256;
@@ -13,11 +15,14 @@ struct Merge {
   // It leaves a sector's worth of neighbouring results to neighbouring lanes.
   static constexpr int kMaxWays = kThreads / 8;
   static constexpr int kSplitsPerWay = 4;
+  static constexpr Index kMaxRowsPerThread = 16;
+  // More threads would only repeat the work of finding their results.
+  static constexpr Index kBusyThreads = kBusyBlocks * kThreads;
 
   struct Arguments {
     PartialSums sums;
-    Index results;
-    int ways;
+    Index rows;
+    int ways, rows_per_thread;  // One of them is 1.
     IntDivisor results_per_block;
     Divisor row_results;  // An output channel's weights, and then its bias.
     Divisor in_channels, out_channels;
@@ -27,39 +32,63 @@ struct Merge {
     T* bias;
   };
 
+  static TILECONV_DEVICE Sum<T> add_my_splits(const Arguments& arguments, const Sum<T>* part,
+                                              Index left) {
+    const Index step = arguments.ways * arguments.sums.split_pitch;
+    Sum<T> sum = 0;
+    TILECONV_NO_UNROLL
+    for (; left > 0; left -= kSplitsPerWay * arguments.ways) {
+      TILECONV_UNROLL
+      for (int i = 0; i < kSplitsPerWay; ++i, part = advance(part, step)) {
+        sum += load_global(part, i * arguments.ways < left);
+      }
+    }
+    return sum;
+  }
+
   static TILECONV_DEVICE void run(const Arguments& arguments, Index block) {
     const PartialSums& sums = arguments.sums;
     const int per_block = arguments.results_per_block.value();
     int way = thread_index();
     Index row = block * per_block + arguments.results_per_block.take_digit(way);
-    const bool exists = row < arguments.results;
     Index tap = arguments.row_results.take_digit(row);
+    row *= arguments.rows_per_thread;
+    const bool exists = row < arguments.rows;
     const bool is_bias = tap == arguments.row_results.value() - 1;
     const Index channel = arguments.in_channels.take_digit(tap);
     const Index column = is_bias ? sums.bias_column : tap * sums.tap_pitch + channel;
 
-    Sum<T> sum = 0;
-    for (Index split = way; exists && split < sums.splits; split += arguments.ways) {
-      sum += load_global(static_cast<const Sum<T>*>(sums.data) + split * sums.split_pitch +
-                         row * sums.row_pitch + column);
-    }
+    const Sum<T>* part = advance(static_cast<const Sum<T>*>(sums.data),
+                                 way * sums.split_pitch + row * sums.row_pitch + column);
+    Sum<T> sum = add_my_splits(arguments, part, exists ? sums.splits - way : 0);
     auto* mine = reinterpret_cast<Sum<T>*>(shared_memory()) + thread_index();
     store_shared(mine, sum);
     barrier();
-    if (way > 0 || !exists) return;
+    if (way > 0 || !exists || (is_bias && !arguments.bias)) return;
     for (int other = 1; other < arguments.ways; ++other)
       sum += load_shared(mine + other * per_block);
 
-    if (is_bias) {
-      if (arguments.bias) store_global(arguments.bias + row, narrow<T>(sum));
-      return;
-    }
     const WeightStrides& strides = arguments.strides;
-    Index offset = arguments.out_channels.take_digit(row) * strides.out + channel * strides.in;
+    const Index end = std::min(arguments.rows, row + arguments.rows_per_thread);
+    Index group = row;
+    Index out = arguments.out_channels.take_digit(group);
+    Index offset = group * strides.group + out * strides.out + channel * strides.in;
     TILECONV_UNROLL
     for (int a = kAxes - 1; a >= 0; --a)
       offset += arguments.kernel[a].take_digit(tap) * strides.tap[a];
-    store_global(arguments.w + offset + row * strides.group, narrow<T>(sum));
+    TILECONV_NO_UNROLL
+    while (true) {
+      store_global(is_bias ? arguments.bias + row : arguments.w + offset, narrow<T>(sum));
+      if (++row == end) return;
+      if (++out < arguments.out_channels.value()) {
+        offset += strides.out;
+      } else {
+        offset += strides.group - (out - 1) * strides.out;
+        out = 0;
+      }
+      part = advance(part, sums.row_pitch);
+      sum = add_my_splits(arguments, part, sums.splits);
+    }
   }
 };
 
@@ -95,7 +124,7 @@ PartialSums sum_in_rounds(DType dtype, PartialSums sums, const Options& options,
   for (Index first = places; first < sums.splits; first += places - 1) {
     visit_element_type(dtype, [&]<class T>(T) {
       using Kernel = Fold<Sum<T>>;
-      launch<Kernel>(held, ceil_div(held.split_pitch, Kernel::kThreads), 0, options.stream);
+      launch<Kernel>(held, ceil_div(held.split_pitch, Kernel::kThreads), 0, options);
     });
     const Index count = std::min(places - 1, sums.splits - first);
     sums.first_split = first - 1;  // The total has taken that one's place.
@@ -109,14 +138,22 @@ void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w
                         const Options& options) {
   visit_element_type(problem.dtype, [&]<class T>(T) {
     using Kernel = Merge<T>;
-    int ways = 1;
-    while (ways < Kernel::kMaxWays && ways * Kernel::kSplitsPerWay < sums.splits) ways *= 2;
     const Index row_results = problem.taps() * problem.in_channels + 1;
+    const Index rows = problem.groups * problem.out_channels;
+    const Index results = rows * row_results;
+    const Index rows_per_thread =
+        std::clamp<Index>(results / Kernel::kBusyThreads, 1, Kernel::kMaxRowsPerThread);
+    int ways = 1;
+    while (ways < Kernel::kMaxWays && ways * Kernel::kSplitsPerWay < sums.splits &&
+           2 * results * ways <= Kernel::kBusyThreads) {
+      ways *= 2;
+    }
     const Extents kernel = problem.extents(&Axis::kernel);
     const typename Kernel::Arguments arguments{
         .sums = sums,
-        .results = problem.groups * problem.out_channels * row_results,
+        .rows = rows,
         .ways = ways,
+        .rows_per_thread = static_cast<int>(rows_per_thread),
         .results_per_block = IntDivisor(Kernel::kThreads / ways),
         .row_results = Divisor(row_results),
         .in_channels = Divisor(problem.in_channels),
@@ -125,8 +162,9 @@ void merge_partial_sums(const Problem& problem, const PartialSums& sums, void* w
         .strides = problem.w,
         .w = static_cast<T*>(w),
         .bias = static_cast<T*>(bias)};
-    launch<Kernel>(arguments, ceil_div(arguments.results, Kernel::kThreads / ways),
-                   Kernel::kMaxSharedBytes, options.stream);
+    launch<Kernel>(arguments,
+                   ceil_div(ceil_div(rows, rows_per_thread) * row_results, Kernel::kThreads / ways),
+                   Kernel::kMaxSharedBytes, options);
   });
 }
 

@@ -35,6 +35,16 @@ struct PartialSums {
   Index bytes(Index most_bytes) const { return places(most_bytes) * split_bytes; }
 };
 
+// Of a single split.
+inline PartialSums lay_out_partial_sums(const Problem& problem, Index tap_pitch) {
+  constexpr Index kSumsPerSector = 8;
+  PartialSums sums{.tap_pitch = tap_pitch, .bias_column = problem.taps() * tap_pitch};
+  sums.row_pitch = round_up(sums.bias_column + 1, kSumsPerSector);
+  sums.split_pitch = problem.groups * problem.out_channels * sums.row_pitch;
+  sums.split_bytes = std::max<Index>(1, sums.split_pitch * sum_bytes(problem.dtype));
+  return sums;
+}
+
 // The family walks the positions in `pieces` equal pieces, and has `blocks` blocks for one split.
 inline PartialSums plan_partial_sums(const Problem& problem, Index tap_pitch, Index pieces,
                                      Index blocks) {
@@ -43,12 +53,8 @@ inline PartialSums plan_partial_sums(const Problem& problem, Index tap_pitch, In
   constexpr Index kMaxPositions = 8192;
   // With fewer, writing and merging the sums costs more than making them.
   constexpr Index kMinPositions = 256;
-  constexpr Index kSumsPerSector = 8;
 
-  PartialSums sums{.tap_pitch = tap_pitch, .bias_column = problem.taps() * tap_pitch};
-  sums.row_pitch = round_up(sums.bias_column + 1, kSumsPerSector);
-  sums.split_pitch = problem.groups * problem.out_channels * sums.row_pitch;
-  sums.split_bytes = std::max<Index>(1, sums.split_pitch * sum_bytes(problem.dtype));
+  PartialSums sums = lay_out_partial_sums(problem, tap_pitch);
   const Index positions = problem.batch * volume(problem.extents(&Axis::output));
   const Index for_speed =
       std::min(kBusyBlocks / std::max<Index>(1, blocks), positions / kMinPositions);

@@ -4,7 +4,7 @@
 
 #include "core/lowering.h"
 #include "cuda/depthwise_plan.h"
-#include "cuda/gemm_plan.h"
+#include "cuda/masked_gemm_plan.h"
 
 namespace tileconv::cuda {
 namespace {
@@ -35,6 +35,17 @@ std::optional<Plan> plan_depthwise(const Problem& problem, bool reduces, const O
   return describe_depthwise(*tiles, problem.rank, 0);
 }
 
+Plan describe_stencil(const StencilPlan& stencil, const Options& options) {
+  const bool reduces = stencil.variant.pass == Pass::weight_gradient;
+  return {.family = Family::depthwise,
+          .tiles = std::to_string(stencil.strips.value() * stencil.variant.other_strip()) +
+                   " columns of " + std::to_string(stencil.tile_channels) + " groups, in " +
+                   std::to_string(stencil.shared_bytes) + " bytes of shared memory",
+          .reason = "a stencil of this size and stride: a register window moves down a halo tile",
+          .tasks = stencil.blocks,
+          .shared_bytes = reduces ? stencil.sums.bytes(options.most_sum_bytes) : 0};
+}
+
 Plan plan_gemm(const Problem& problem, bool reduces, const Options& options) {
   const GemmVariant variant = choose_gemm_variant(problem, options);
   const bool tf32 = variant.tensor_cores && variant.dtype == DType::float32;
@@ -43,15 +54,19 @@ Plan plan_gemm(const Problem& problem, bool reduces, const Options& options) {
                      std::to_string(variant.width) + " channels",
             .reason = std::string("implicit GEMM on ") + (tf32 ? "TF32 " : "") +
                       (variant.tensor_cores ? "tensor cores" : "FMA units")};
+  bool masked = false;
   if (reduces) {
     const GemmReduction grid = plan_gemm_reduction(problem, variant.width, nullptr, nullptr);
     plan.tasks = grid.blocks;
     plan.shared_bytes = grid.sums.bytes(options.most_sum_bytes);
+    masked = mask_gemm(grid, variant, options).has_value();
   } else {
     const GemmCorrelation grid = plan_gemm_correlation(problem, variant.width, nullptr, nullptr);
     plan.tasks = grid.blocks;
     plan.shared_bytes = grid.weight_bytes;
+    masked = mask_gemm(grid, variant, options).has_value();
   }
+  if (masked) plan.reason += ", with tap masks";
   return plan;
 }
 
@@ -65,7 +80,16 @@ bool prefers_depthwise(const Problem& problem, const Options& options) {
          problem.in_channels * problem.out_channels <= kMostPairsByFma;
 }
 
+std::optional<StencilPlan> choose_stencil(const Problem& problem, Pass pass, const void* x,
+                                          const void* y, const Options& options) {
+  if (options.general_only || !prefers_depthwise(problem, options)) return std::nullopt;
+  return plan_stencil(problem, pass, x, y);
+}
+
 Plan plan(const Problem& problem, Pass pass, const Options& options) {
+  if (const auto stencil = choose_stencil(problem, pass, nullptr, nullptr, options)) {
+    return describe_stencil(*stencil, options);
+  }
   // An input gradient's phases are alike, so the first speaks for them all.
   const bool lowers = pass == Pass::input_gradient && phase_count(problem) > 0;
   const Problem lowered = lowers ? input_gradient_phase(problem, 0).problem : problem;

@@ -7,7 +7,12 @@ set(TILECONV_CUDA_SOURCES
   gemm_correlate.cu
   gemm_plan.cpp
   gemm_reduce.cu
+  masked_gemm.cu
+  masked_gemm_plan.cpp
   merge.cu
   planner.cpp
+  stencil_correlate.cu
+  stencil_plan.cpp
+  stencil_reduce.cu
 )
 list(TRANSFORM TILECONV_CUDA_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

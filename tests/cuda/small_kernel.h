@@ -35,7 +35,7 @@ std::vector<typename Kernel::Out> run_kernel(const std::vector<typename Kernel::
   const DeviceArray<typename Kernel::In> source(in);
   const DeviceArray<typename Kernel::Out> target{std::vector<typename Kernel::Out>(outputs)};
   on_device(architectures().front(), schedule, [&] {
-    cuda::launch<Kernel>({source.data(), target.data()}, blocks, Kernel::kMaxSharedBytes, nullptr);
+    cuda::launch<Kernel>({source.data(), target.data()}, blocks, Kernel::kMaxSharedBytes, {});
   });
   return target.read();
 }

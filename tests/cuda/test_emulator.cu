@@ -151,7 +151,7 @@ struct NotesItsBlock : SmallKernel<int, int, 32> {
 TEST(a_launch_of_too_many_blocks_becomes_several) {
   const std::string fault = fault_of([] {
     settings.last_blocks = 1;
-    launch<NotesItsBlock>({}, 2 * kMaxGridBlocks + 5, 0, nullptr);
+    launch<NotesItsBlock>({}, 2 * kMaxGridBlocks + 5, 0, {});
   });
   const std::set<Index> last = {kMaxGridBlocks - 1, 2 * kMaxGridBlocks - 1, 2 * kMaxGridBlocks + 4};
   CHECK(fault.empty() && NotesItsBlock::blocks == last, fault);
@@ -162,11 +162,17 @@ std::vector<Trial> real_trials() {
   const Layer dense{DType::float16, true, 3, 1, 16, 64, {1, 14, 14}, {1, 3, 3}};
   const Layer long_kernel{DType::float32, false, 1, 4, 1, 1, {1, 1, 600}, {1, 1, 300}};
   const Layer many_tiles{DType::float32, false, 8, 8, 1, 1, {1, 10, 16}, {1, 3, 3}};
-  return {{dense.problem(), Pass::forward, {80}},
+  const Layer stencil{DType::float32, false, 2, 32, 1, 1, {1, 10, 16}, {1, 3, 3}};
+  const Options general{.architecture = 80, .general_only = true};
+  return {{stencil.problem(), Pass::forward, {80}},
+          {stencil.problem(), Pass::weight_gradient, {80}},
+          {dense.problem(), Pass::forward, {80}},
           {dense.problem(), Pass::weight_gradient, {80}},
-          {long_kernel.problem(), Pass::forward, {80}},
-          {many_tiles.problem(), Pass::weight_gradient, {80}},
-          {Layer{.input = {1, 1, 9000}}.problem(), Pass::weight_gradient, {80}}};
+          {dense.problem(), Pass::forward, general},
+          {dense.problem(), Pass::weight_gradient, general},
+          {long_kernel.problem(), Pass::forward, general},
+          {many_tiles.problem(), Pass::weight_gradient, general},
+          {Layer{.input = {1, 1, 9000}}.problem(), Pass::weight_gradient, general}};
 }
 
 std::string fault_in_real_kernel(const Trial& trial) {
@@ -178,7 +184,7 @@ TEST(the_emulator_misses_no_barrier_that_is_taken_out_of_the_real_kernels) {
   emulator::barriers_seen.clear();
   for (const Trial& trial : real_trials()) CHECK(fault_in_real_kernel(trial).empty());
   const std::set<std::string> barriers = emulator::barriers_seen;
-  CHECK(barriers.size() >= 13, std::to_string(barriers.size()));
+  CHECK(barriers.size() >= 20, std::to_string(barriers.size()));
   for (const std::string& barrier : barriers) {
     const bool caught = std::ranges::any_of(real_trials(), [&](const Trial& trial) {
       settings.dropped_barrier = barrier;
@@ -193,7 +199,8 @@ TEST(the_emulator_catches_a_short_wait_or_a_short_tile_in_the_real_kernels) {
     // More than the padding at the end of any tile.
     settings.missing_shared_bytes = 256;
     CHECK(fault_in_real_kernel(trial).starts_with("access outside"), describe(trial));
-    if (plan(trial.problem, trial.pass, trial.options).family != Family::direct) continue;
+    const Family family = plan(trial.problem, trial.pass, trial.options).family;
+    if (family == Family::depthwise && trial.options.general_only) continue;  // It has no copies.
     settings.extra_pending_groups = 1;
     CHECK(fault_in_real_kernel(trial).starts_with("missing wait"), describe(trial));
   }

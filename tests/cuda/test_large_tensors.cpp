@@ -9,10 +9,10 @@ namespace {
 // Neither a signed nor an unsigned 32-bit offset reaches it. It keeps chunks aligned.
 constexpr Index kFar = (Index{1} << 32) + 64;
 
-// Runs a pass of a 2-byte type with one of its strides made kFar.
-void check_far_stride(const Trial& near, Index* (*stride_of)(Problem&)) {
+// Runs a pass of a 2-byte type with one of its strides made long.
+void check_far_stride(const Trial& near, Index* (*stride_of)(Problem&), Index stride = kFar) {
   Trial far = near;
-  *stride_of(far.problem) = kFar;
+  *stride_of(far.problem) = stride;
   far.problem.w.group = far.problem.w.out * far.problem.out_channels;
   Random random(0);
   PassCase values(random, near.problem, near.pass, Values::integers);
@@ -78,6 +78,47 @@ TEST(offsets_hold_past_32_bits) {
       check_layer(1, 2, of_channels);
       check_layer(2, 1, of_channels);
     }
+  }
+}
+
+// The lean kernels keep strides in an int. They must decline the longer ones, and add up the rest
+// in 64 bits.
+TEST(lean_kernels_hold_past_32_bits) {
+  using Stride = Index* (*)(Problem&);
+  const auto check_layer = [](const Layer& layer, Index stride,
+                              std::initializer_list<Stride> strides, const char* kernel) {
+    for (const Pass pass : kPasses) {
+      const Trial trial{layer.problem(), pass, {architectures().front()}};
+      for (const Stride stride_of : strides) {
+        Problem far = trial.problem;
+        *stride_of(far) = stride;
+        const std::string reason = cuda::plan(far, pass, trial.options).reason;
+        CHECK(reason.find(kernel) != std::string::npos, reason);
+        check_far_stride(trial, stride_of, stride);
+      }
+    }
+  };
+  const std::initializer_list<Stride> of_images = {[](Problem& p) { return &p.x.batch; },
+                                                   [](Problem& p) { return &p.y.batch; }};
+  const std::initializer_list<Stride> of_rows = {[](Problem& p) { return &p.x.space[1]; },
+                                                 [](Problem& p) { return &p.y.space[1]; }};
+  const std::initializer_list<Stride> of_columns = {[](Problem& p) { return &p.x.space[2]; },
+                                                    [](Problem& p) { return &p.y.space[2]; }};
+  const std::initializer_list<Stride> of_channels = {[](Problem& p) { return &p.x.channel; },
+                                                     [](Problem& p) { return &p.y.channel; }};
+  const auto layer = [](Index batch, Index groups, Index channels, Index rows, Index columns) {
+    return Layer{DType::float16, channels > 1,       batch,    groups, channels,
+                 channels,       {1, rows, columns}, {1, 3, 3}};
+  };
+  check_layer(layer(2, 2, 1, 2, 2), kFar, of_images, "stencil");
+  check_layer(layer(34, 2, 1, 2, 2), 1 << 27, of_images, "stencil");
+  check_layer(layer(1, 2, 1, 34, 2), 1 << 27, of_rows, "stencil");
+  check_layer(layer(1, 4100, 1, 2, 2), 1 << 20, of_channels, "stencil");
+  check_layer(layer(1, 1, 1, 2, 66000), 1 << 16, of_columns, "stencil");
+  check_layer(layer(2, 1, 8, 2, 2), kFar, of_images, "masks");
+  check_layer(layer(1, 1, 8, 130, 2), 1 << 25, of_rows, "masks");
+  for (const auto& strides : {of_rows, of_columns, of_channels}) {
+    check_layer(layer(1, 2, 1, 2, 2), kFar, strides, "slides");
   }
 }
 

@@ -120,6 +120,38 @@ TEST(copies_land_by_groups_and_write_zeros_where_not_valid) {
   }
 }
 
+// The odd threads copy nothing, from an address that isn't valid.
+template <int kCount>
+struct CopiesPieces : SmallKernel<std::uint16_t, Pack<std::uint16_t, kCount>, 64, 1024> {
+  static TILECONV_DEVICE void run(const typename CopiesPieces::Arguments& arguments, Index) {
+    auto* const tile = pinned_shared(CopiesPieces::template shared<Pack<std::uint16_t, kCount>>());
+    const unsigned thread = pinned(thread_index());
+    const bool even = thread % 2 == 0;
+    store_shared(tile + thread, {{9}});
+    barrier();
+    copy_async(tile + thread, pinned(even ? arguments.in + kCount * thread : nullptr), even);
+    commit_copies();
+    wait_copies<0>();
+    barrier();
+    store_global(arguments.out + 63 - thread, load_shared(tile + 63 - thread));
+  }
+};
+
+template <int kCount>
+void check_pieces() {
+  const auto out = run_kernel<CopiesPieces<kCount>>(counting<std::uint16_t>(64 * kCount, 1), 64);
+  for (int i = 0; i < 64 * kCount; ++i) {
+    CHECK(out[i / kCount].at[i % kCount] == (i / kCount % 2 == 0 ? i + 1 : 0));
+  }
+}
+
+TEST(copies_of_each_width_go_through_pinned_addresses) {
+  check_pieces<1>();
+  check_pieces<2>();
+  check_pieces<4>();
+  check_pieces<8>();
+}
+
 using Registers = Pack<std::uint32_t, 4>;
 
 template <bool kTransposed>
@@ -246,6 +278,35 @@ void check_rounding(float step, float least, float most) {
 TEST(half_types_round_to_nearest_even_and_widen_exactly) {
   check_rounding<Float16>(0x1p-10F, 0x1p-24F, 65504);
   check_rounding<BFloat16>(0x1p-7F, 0x1p-133F, 0x1.fep127F);
+}
+
+// Widens a word of halves, and narrows thrice the first and a fifth of the second.
+template <class T>
+struct ScalesAWord : SmallKernel<T, T, 32> {
+  static TILECONV_DEVICE void run(const typename ScalesAWord::Arguments& arguments, Index) {
+    float values[2];
+    widen_word<T>(
+        load_global(reinterpret_cast<const std::uint32_t*>(arguments.in) + thread_index()), values);
+    values[0] *= 3;
+    values[1] *= 0.2F;
+    store_global(reinterpret_cast<std::uint32_t*>(arguments.out) + thread_index(),
+                 narrow_word<T>(values));
+  }
+};
+
+template <class T>
+void check_words() {
+  std::vector<T> in;
+  for (int i = 0; i < 64; ++i) in.push_back(encode<T>(static_cast<float>(i - 30) / 7));
+  const std::vector<T> out = run_kernel<ScalesAWord<T>>(in, 64);
+  for (int i = 0; i < 64; ++i) {
+    CHECK(out[i].bits == encode<T>(decode(in[i]) * (i % 2 == 0 ? 3 : 0.2F)).bits);
+  }
+}
+
+TEST(a_word_holds_two_halves_in_the_order_of_memory) {
+  check_words<Float16>();
+  check_words<BFloat16>();
 }
 
 struct Division {

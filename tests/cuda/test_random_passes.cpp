@@ -1,6 +1,5 @@
 // Seeded problems against float64. Most draws are only planned: those run that reach a path of a
-// kernel which too few have reached yet, and the test fails if any path stays unreached.
-#include <cstdlib>
+// general kernel which too few have reached yet, and the test fails if any path stays unreached.
 #include <map>
 
 #include "check.h"
@@ -138,12 +137,6 @@ Trial random_trial(Random& random, double most_work) {
   }
 }
 
-// TILECONV_TEST_SEED gives other problems, for a longer search.
-std::uint64_t seed() {
-  const char* given = std::getenv("TILECONV_TEST_SEED");
-  return given != nullptr ? std::stoull(given) : 0;
-}
-
 // Small problems go first, so that a path costs no more than it must.
 void reach_paths(const std::string& family, const std::vector<std::string>& kernels) {
   constexpr int kDrawsOfEachSize = 20000;
@@ -152,7 +145,8 @@ void reach_paths(const std::string& family, const std::vector<std::string>& kern
   std::map<std::string, int> reached;
   for (const double most_work : {1e6, 3e6, 1e7, 3e7}) {
     for (int draw = 0; draw < kDrawsOfEachSize; ++draw) {
-      const Trial trial = random_trial(random, most_work);
+      Trial trial = random_trial(random, most_work);
+      trial.options.general_only = true;
       Paths paths = paths_of(trial);
       std::erase_if(paths, [&](const auto& path) { return !path.first.starts_with(family); });
       bool news = false;
@@ -196,9 +190,16 @@ TEST(depthwise_kernels_match_float64_on_every_path) {
 // Room for two splits, for three, and for all but one. Integers show any that is lost or doubled.
 TEST(weight_gradients_match_float64_when_made_in_rounds) {
   Random random(seed());
-  for (const Family family : {Family::direct, Family::depthwise}) {
+  // Last, the masked GEMM and a stencil.
+  for (const auto& [family, in_channels, out_channels] : {std::tuple{Family::direct, 2, 3},
+                                                          {Family::depthwise, 2, 3},
+                                                          {Family::direct, 8, 8},
+                                                          {Family::depthwise, 1, 1}}) {
     for (const DType dtype : {DType::float32, DType::float64, DType::float16}) {
-      const Layer layer{dtype, random.one_in(2), 6, 2, 2, 3, {1, 16, 17}, {1, 1, 3}};
+      const Layer layer{dtype,       in_channels == 8 || random.one_in(2),
+                        6,           2,
+                        in_channels, out_channels,
+                        {1, 16, 17}, {1, 1, 3}};
       Trial trial{layer.problem(), Pass::weight_gradient, {architectures().front(), false, family}};
       const auto scratch = [&] {
         return plan(trial.problem, trial.pass, trial.options).shared_bytes;
@@ -213,6 +214,17 @@ TEST(weight_gradients_match_float64_when_made_in_rounds) {
       }
     }
   }
+}
+
+// A thread of the merge then takes two output channels, which may lie in different groups.
+TEST(large_weight_gradients_match_float64) {
+  Random random(seed());
+  const Layer layer{DType::float32, false, 1, 3, 64, 171, {1, 2, 2}, {1, 3, 3}};
+  Trial trial{layer.problem(), Pass::weight_gradient, {architectures().front()}};
+  Index merged = 0;
+  for_each_launch(trial, [&](const Launch& launch) { merged = launch.blocks * launch.threads; });
+  CHECK(merged < 3 * 171 * 64 * 9);
+  check_trial(trial, random, Values::integers);
 }
 
 TEST(strided_input_gradients_write_every_phase) { reach_paths("direct input gradient", {}); }

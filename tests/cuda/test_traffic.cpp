@@ -12,7 +12,7 @@ namespace {
 using emulator::Memory;
 
 // Both limits are ratios to the ideal, for all kernels of a pass together.
-void check_traffic(Layer layer, double most_bank_passes, double most_sectors) {
+void check_traffic(Layer layer, double most_bank_passes, double most_sectors, bool general = true) {
   const std::shared_ptr<std::byte> memory = allocate(std::size_t{2} << 30);  // Untouched: zeros.
   std::byte* const x = memory.get();
   constexpr std::size_t kApart = 1 << 29;
@@ -26,7 +26,11 @@ void check_traffic(Layer layer, double most_bank_passes, double most_sectors) {
         layer.channels_last = channels_last;
         emulator::traffic.clear();
         emulator::settings = {.counts_traffic = true, .last_blocks = 2};
-        run_pass({layer.problem(), pass, {80, tf32}}, x, x + kApart, x + 2 * kApart, nullptr);
+        // Results go elsewhere: a NaN from the blocks that didn't run would be summed plainly.
+        std::byte* const result = x + 3 * kApart;
+        run_pass({layer.problem(), pass, {80, tf32, {}, general}}, x,
+                 pass == Pass::forward ? x + kApart : result,
+                 pass == Pass::forward ? result : x + 2 * kApart, nullptr);
         emulator::settings = {};
         worst_banks = std::max(worst_banks, total_traffic(Memory::shared).ratio());
         worst_sectors = std::max(worst_sectors, total_traffic(Memory::global).ratio());
@@ -74,6 +78,20 @@ TEST(traffic_of_steps_that_are_no_power_of_two) {
 // X3D's: in bfloat16, a position's channels are aligned to 8 bytes alone.
 TEST(traffic_of_channels_that_are_no_whole_chunks) {
   check_traffic({.groups = 108, .input = {16, 28, 28}, .kernel = {3, 3, 3}}, 1.02, 2.05);
+}
+
+TEST(traffic_of_the_masked_gemm) {
+  check_traffic({.in_channels = 32, .out_channels = 128, .input = {1, 16, 16}, .kernel = {1, 3, 3}},
+                1.07, 1.2, false);
+}
+
+TEST(traffic_of_stencils) {
+  check_traffic({.batch = 2, .groups = 96, .input = {1, 56, 56}, .kernel = {1, 7, 7}}, 1.6, 2.15,
+                false);
+  check_traffic({.groups = 96, .input = {1, 112, 112}, .kernel = {1, 3, 3}, .stride = 2}, 1.55,
+                1.45, false);
+  check_traffic({.batch = 2, .groups = 576, .input = {1, 14, 14}, .kernel = {1, 3, 3}}, 2.1, 2.35,
+                false);
 }
 
 }  // namespace

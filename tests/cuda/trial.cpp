@@ -1,5 +1,7 @@
 #include "trial.h"
 
+#include <cstdlib>
+
 #include "runtime.h"
 
 namespace tileconv::test {
@@ -30,6 +32,7 @@ class DeviceCopy {
 
 // Its scratch lives until it asks for the next piece, the least that Options promises.
 cuda::Options with_scratch(cuda::Options options) {
+  if (options.allocate) return options;
   options.allocate = [scratch = std::shared_ptr<std::byte>()](Index bytes) mutable {
     scratch = allocate(bytes);
     return scratch.get();
@@ -80,6 +83,19 @@ void run_pass(const Trial& trial, void* x, void* w, void* y, void* bias) {
   }
 }
 
+void for_each_launch(Trial trial, const std::function<void(const cuda::Launch&)>& visit) {
+  const auto region = [](std::uintptr_t number) { return reinterpret_cast<void*>(number << 40); };
+  trial.options.allocate = [&](Index) { return region(5); };
+  trial.options.intercept = [&](const cuda::Launch& launch) { return visit(launch), true; };
+  run_pass(trial, region(1), region(2), region(3),
+           trial.pass == Pass::input_gradient ? nullptr : region(4));
+}
+
+std::uint64_t seed() {
+  const char* given = std::getenv("TILECONV_TEST_SEED");
+  return given != nullptr ? std::stoull(given) : 0;
+}
+
 void check_trial(const Trial& trial, Random& random, Values values, int schedules) try {
   PassCase subject(random, trial.problem, trial.pass, values);
   const auto bits = [&] { return std::pair(subject.result().snapshot(), subject.bias.snapshot()); };
@@ -105,9 +121,14 @@ Problem Layer::problem() const {
     result.axes[a] = {.input = input[a],
                       .output = ceil_div(input[a], stride),
                       .kernel = kernel[a],
-                      .stride = stride,
+                      .stride = input[a] > 1 || kernel[a] > 1 ? stride : 1,
                       .dilation = kernel[a] > 1 ? dilation : 1,
                       .pad = (kernel[a] - 1) * dilation / 2};
+    if (Axis& axis = result.axes[a]; pad && kernel[a] > 1) {
+      axis.pad = *pad;
+      axis.output =
+          floor_div(input[a] + 2 * *pad - (kernel[a] - 1) * dilation - 1, axis.stride) + 1;
+    }
   }
   result.x = dense_strides(groups * in_channels, input, channels_last);
   result.y = dense_strides(groups * out_channels, result.extents(&Axis::output), channels_last);

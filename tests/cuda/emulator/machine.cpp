@@ -32,7 +32,7 @@ void run_thread();
 struct Copy {
   void* target;
   std::array<std::byte, kChunkBytes> data;
-  std::size_t group;
+  std::size_t bytes, group;
 };
 
 struct Thread {
@@ -192,9 +192,9 @@ void check_global(const void* address, std::size_t bytes, bool valid, const Wher
     record_access(Memory::global, valid ? address : nullptr, bytes, where);
 }
 
-void start_copy(void* target, const void* chunk) {
-  Copy& copy = self().copies.emplace_back(Copy{target, {}, self().committed_groups});
-  std::memcpy(copy.data.data(), chunk, kChunkBytes);
+void start_copy(void* target, const void* piece, std::size_t bytes) {
+  Copy& copy = self().copies.emplace_back(Copy{target, {}, bytes, self().committed_groups});
+  std::memcpy(copy.data.data(), piece, bytes);
 }
 
 void commit_copies() { ++self().committed_groups; }
@@ -203,8 +203,8 @@ void wait_copies(std::size_t pending_groups) {
   std::deque<Copy>& copies = self().copies;
   pending_groups += settings.extra_pending_groups;
   while (!copies.empty() && copies.front().group + pending_groups < self().committed_groups) {
-    std::memcpy(copies.front().target, copies.front().data.data(), kChunkBytes);
-    hazards.land_copy(shared_offset(copies.front().target), kChunkBytes);
+    std::memcpy(copies.front().target, copies.front().data.data(), copies.front().bytes);
+    hazards.land_copy(shared_offset(copies.front().target), copies.front().bytes);
     copies.pop_front();
   }
 }

@@ -78,7 +78,7 @@ void check_shared(Access access, const void* address, std::size_t bytes, const W
 // An access that isn't valid only keeps the lane in step, for the traffic count.
 void check_global(const void* address, std::size_t bytes, bool valid, const Where& where);
 
-void start_copy(void* target, const void* chunk);
+void start_copy(void* target, const void* piece, std::size_t bytes);
 void commit_copies();
 void wait_copies(std::size_t pending_groups);
 

@@ -23,6 +23,16 @@ inline void barrier(Where where = Where::current()) { emulator::barrier(where); 
 inline std::byte* shared_memory() { return emulator::shared_base; }
 
 template <class V>
+V pinned(V value) {
+  return value;
+}
+
+template <class V>
+V* pinned_shared(V* address) {
+  return address;
+}
+
+template <class V>
 V load_shared(const V* source, Where where = Where::current()) {
   emulator::check_shared(Access::read, source, sizeof(V), where);
   return *source;
@@ -51,15 +61,17 @@ void add_to_global(S* target, S value, Where where = Where::current()) {
   store_global(target, load_global(target, true, where) + value, true, where);
 }
 
-template <class T>
-void copy_async(Chunk<T>* target, const T* source, bool valid, Where where = Where::current()) {
+template <class T, int kCount>
+void copy_async(Pack<T, kCount>* target, const T* source, bool valid,
+                Where where = Where::current()) {
+  using Piece = Pack<T, kCount>;
   // The manual makes no exception for a copy that reads nothing.
-  if (reinterpret_cast<std::uintptr_t>(source) % kChunkBytes != 0) {
+  if (reinterpret_cast<std::uintptr_t>(source) % sizeof(Piece) != 0) {
     emulator::fail("misaligned access", where);
   }
-  const Chunk<T> chunk = load_global(reinterpret_cast<const Chunk<T>*>(source), valid, where);
-  emulator::check_shared(Access::copy, target, kChunkBytes, where);
-  emulator::start_copy(target, &chunk);
+  const Piece piece = load_global(reinterpret_cast<const Piece*>(source), valid, where);
+  emulator::check_shared(Access::copy, target, sizeof(Piece), where);
+  emulator::start_copy(target, &piece, sizeof(Piece));
 }
 
 inline void commit_copies() { emulator::commit_copies(); }
@@ -99,6 +111,20 @@ Sum<T> widen(T value) {
 template <class T>
 T narrow(Sum<T> value) {
   return test::encode<T>(value);
+}
+
+template <class T>
+void widen_word(std::uint32_t word, float* values) {
+  for (const T value : std::bit_cast<std::array<T, sizeof(word) / sizeof(T)>>(word)) {
+    *values++ = widen(value);
+  }
+}
+
+template <class T>
+std::uint32_t narrow_word(const float* values) {
+  std::array<T, sizeof(std::uint32_t) / sizeof(T)> word;
+  for (T& value : word) value = narrow<T>(*values++);
+  return std::bit_cast<std::uint32_t>(word);
 }
 
 template <class Kernel>
