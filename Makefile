@@ -111,7 +111,8 @@ test-cuda: $(BUILD)/build.ninja
 	$(VENV)/bin/cmake --build $(BUILD) --target emulated_cuda_tests
 	$(BUILD)/tests/cuda/emulator/emulated_cuda_tests $(ARGS)
 
-# nvcc builds the package and the GPU tests, and fails on a register spill. Then the package loads.
+# nvcc builds the package and the GPU tests, and fails on a register spill, or on too many
+# instructions in the layers that it counts. Then the package loads.
 check-cuda: $(DEV)
 	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --strict
 

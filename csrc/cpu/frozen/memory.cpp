@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -86,7 +87,8 @@ class Pool {
 }  // namespace
 
 void* take_kept_memory(std::size_t bytes) {
-  const int size_class = std::bit_width((bytes > 0 ? bytes - 1 : 0) | (kCacheLine - 1));
+  const auto size_class =
+      static_cast<int>(std::bit_width(std::max<std::size_t>(bytes, kCacheLine) - 1));
   if (size_class >= kSizeClasses) throw std::bad_alloc();
   void* block = Pool::pool().take(size_class);
   if (block == nullptr) {
