@@ -84,13 +84,16 @@ test-clang: $(DEV)
 	  tests/samplers/test_golden.py
 
 # Compiles and links the package for macOS, against torch's wheel for it. Needs Debian's llvm-19.
+# Nothing runs the result, so it is not optimized, and Zig must then be told not to sanitize it.
 check-macos: .venv/requirements-macos-cross.installed | .venv/requirements.installed
 	test -d build/macos/torch || $(VENV)/bin/pip install --no-deps --no-compile --target build/macos \
 	  --platform macosx_14_0_arm64 $$(grep ^torch== requirements.txt)
 	$(VENV)/bin/cmake -S . -B build/macos -G Ninja --toolchain cmake/macos_cross.cmake \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-fno-sanitize=undefined \
 	  -DPython_EXECUTABLE=$(VENV)/bin/python -DTILECONV_TORCH_DIR=$(CURDIR)/build/macos/torch \
 	  -DTILECONV_OUTPUT_DIR=$(CURDIR)/build/macos/site/tileconv
 	$(VENV)/bin/cmake --build build/macos --target all cpu_differential
+	llvm-otool-19 -L build/macos/site/tileconv/_binaries/*/libtileconv.dylib | grep @rpath/libomp.dylib
 
 # qemu plays a CPU without AVX and one without AVX-512, and stops at an instruction that they lack.
 test-old-cpus: $(BUILD)/build.ninja

@@ -14,12 +14,12 @@ target_include_directories(clang_openmp INTERFACE ${CMAKE_CURRENT_LIST_DIR}/open
 if(APPLE)
   # A linker records a library by the name that it gives itself, and this one's is a path on the
   # machine that built torch. So we link a renamed copy, and torch's own is found at run time.
-  set(renamed ${CMAKE_CURRENT_BINARY_DIR}/libomp.dylib)
+  set(renamed ${CMAKE_CURRENT_BINARY_DIR}/libomp_by_rpath.dylib)  # -lomp would find the original.
   file(COPY_FILE ${TORCH_DIR}/lib/libomp.dylib ${renamed})
   execute_process(COMMAND ${CMAKE_INSTALL_NAME_TOOL} -id @rpath/libomp.dylib ${renamed}
                   COMMAND_ERROR_IS_FATAL ANY)
   # As a flag, since CMake would put the folder of a library on the run-time path.
-  target_link_libraries(clang_openmp INTERFACE -L${CMAKE_CURRENT_BINARY_DIR} -lomp)
+  target_link_libraries(clang_openmp INTERFACE -L${CMAKE_CURRENT_BINARY_DIR} -lomp_by_rpath)
 else()
   add_library(clang_on_gomp STATIC ${CMAKE_CURRENT_LIST_DIR}/openmp/clang_on_gomp.cpp)
   target_link_libraries(clang_openmp INTERFACE clang_on_gomp)
