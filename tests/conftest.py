@@ -12,6 +12,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def skip_without_torchscript(*arguments, **keywords):
+    pytest.skip("torch 2.16 and later can't make or load TorchScript")
+
+
+for name in "freeze", "load", "save", "script", "trace":
+    vars(torch.jit).setdefault(name, skip_without_torchscript)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.default_generator.manual_seed(0)
