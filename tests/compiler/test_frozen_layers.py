@@ -78,6 +78,24 @@ def test_a_result_with_a_second_user_keeps_its_own_values():
     assert check(Net(forward, conv=conv(), norm=nn.BatchNorm2d(4)))["_norm"] == 1
 
 
+def test_a_result_that_one_fused_node_reads_twice_keeps_its_own_values():
+    def forward(self, x):
+        scale = self.norm.weight[:, None, None]
+        functions = [
+            lambda y: y + self.norm(y),
+            lambda y: (self.norm(y) + y).relu(),
+            lambda y: y * scale + y,
+            lambda y: (y + y).relu(),
+            lambda y: y * y,
+            lambda y: y + self.depthwise(y),
+        ]
+        return [function(self.conv(x)) for function in functions]
+
+    layers = {"conv": conv(kernel=1), "norm": nn.BatchNorm2d(4), "depthwise": conv(groups=4)}
+    for dtype in torch.float32, torch.float64:
+        check(Net(forward, **layers), maps(dtype=dtype))
+
+
 def test_scales_and_shifts_by_hand_are_folded_and_others_are_not():
     def forward(self, x):
         scale = (self.norm.weight * self.norm.running_var.rsqrt()).reshape(1, -1, 1, 1)

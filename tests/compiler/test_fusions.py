@@ -339,6 +339,20 @@ def test_in_place_arithmetic_keeps_its_type():
     check(Net(function, **layers()))
 
 
+def test_in_place_operations_keep_all_their_arguments():
+    functions = [
+        lambda y, x: y.add_(x, alpha=0.5),
+        lambda y, x: torch.ops.aten.add_.Scalar(y, 2, 3),
+        lambda y, x: torch.ops.aten.sub_.Scalar(y, 2, 3),
+        lambda y, x: y.div_(3, rounding_mode="trunc") + x,
+        lambda y, x: F.hardtanh(y, -0.2, 0.3, True),
+        lambda y, x: F.leaky_relu(y, 0.3, True),
+        lambda y, x: F.elu(y, 0.3, True),
+    ]
+    model = Net(lambda m, x: [f(m.norm(x), x) for f in functions], **layers())
+    assert check(model)["_norm"] == len(functions)
+
+
 def test_a_tensor_that_is_reshaped_in_place():
     def function(m, x):
         y = m.a(x)

@@ -19,6 +19,7 @@ STATEMENTS = {
     "{y} = self.{norm}(self.{conv}({a}))": 8,
     "{y} = self.{conv}(self.{act}(self.{norm}({a})))": 8,
     "{y} = self.{norm}({a}); {y} += {b}; {y} = self.{act}({y})": 6,
+    "t = self.{conv}({a}); {y} = t + self.{norm}(t)": 2,
     "{y} = self.{act}({a})": 8,
     "self.{act}({a})": 3,
     "{y} = {a} * torch.sigmoid({a})": 2,

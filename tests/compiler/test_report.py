@@ -39,6 +39,12 @@ def test_what_is_left_and_why():
     assert text.endswith("threads: 1 × mish, 1 × sub (broadcast), 1 × matmul.")
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_only_the_mode_of_an_upsampling_that_depends_on_threads_is_named(mode):
+    text = tileconv.report(nn.Upsample(scale_factor=2, mode=mode), maps())
+    assert text.endswith("nothing." if mode == "nearest" else "1 × interpolate (bilinear).")
+
+
 def test_where_the_graph_broke():
     def function(m, x):
         for layer in m.a:

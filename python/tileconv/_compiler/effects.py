@@ -80,6 +80,14 @@ def is_idle_dropout(node: fx.Node) -> bool:
     return training is False or argument(node, 1, "p") == 0
 
 
+def position_of_inplace(node: fx.Node) -> int | None:
+    """Among the parameters of its function, if that has such a one."""
+    if not inspect.isfunction(node.target):
+        return None
+    parameters = list(inspect.signature(node.target).parameters)
+    return parameters.index("inplace") if "inplace" in parameters else None
+
+
 def _writes_first_operand(node: fx.Node) -> bool:
     name, first = name_of(node), first_operand(node)
     if node.target in OURS or not is_tensor(first):
@@ -88,11 +96,9 @@ def _writes_first_operand(node: fx.Node) -> bool:
         return True
     if name.endswith("_"):
         return name not in ("and_", "or_")
-    if not inspect.isfunction(node.target):
-        return False
+    position = position_of_inplace(node)
     # Any true value counts, as in the common slip nn.ReLU(channels).
-    parameters = list(inspect.signature(node.target).parameters)
-    asked = "inplace" in parameters and argument(node, parameters.index("inplace"), "inplace")
+    asked = position is not None and argument(node, position, "inplace")
     return bool(asked) and returns(node, first)
 
 
@@ -169,6 +175,10 @@ def owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             source = next((input for input in operands(node) if _aliases(node, input)), None)
         owner[node] = owner.get(source, node)
     return owner
+
+
+def written_memory(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
+    return {owners[target] for node in graph.nodes for target in written_by(node)}
 
 
 def _aliases(node: fx.Node, input: fx.Node) -> bool:

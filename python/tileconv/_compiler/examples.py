@@ -1,31 +1,28 @@
 """The examples of a graph tell the passes what eager code would do. Here they are checked."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 
 from tileconv import _torch_internals as internals
 from tileconv._compiler.effects import Kind, kind_of
-from tileconv._compiler.nodes import example, is_cpu_float, is_ordinary, name_of, names
+from tileconv._compiler.nodes import (
+    CHANNELS_LAST,
+    evaluate,
+    example,
+    is_cpu_float,
+    is_ordinary,
+    name_of,
+    names,
+)
 
 _RESHAPING_IN_PLACE = names(
     "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_"
 )
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _has_usual_layout(tensor: Tensor) -> bool:
-    other = _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
+    other = CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=other)
-
-
-def _computed_again(node: fx.Node) -> Any:
-    arguments, keywords = fx.map_arg((node.args, node.kwargs), example)
-    target: Any = node.target
-    if node.op == "call_method":
-        return getattr(arguments[0], target)(*arguments[1:], **keywords)
-    return target(*arguments, **keywords)
 
 
 def _correct_strides(graph: fx.Graph) -> None:
@@ -34,7 +31,7 @@ def _correct_strides(graph: fx.Graph) -> None:
         before = after = example(node)
         kind = kind_of(node)
         if changed.intersection(node.all_input_nodes) and kind not in (Kind.OPAQUE, Kind.NUMBER):
-            after = _computed_again(node)
+            after = evaluate(node, example)
         # Its fake keeps any order of the axes, and its CPU kernel only two.
         if name_of(node) == "batch_norm" and is_cpu_float(node) and not _has_usual_layout(after):
             after = after.contiguous()

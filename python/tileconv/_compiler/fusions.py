@@ -29,6 +29,7 @@ from tileconv._compiler.nodes import (
     is_tensor,
     keywords,
     name_of,
+    nodes_in,
     shape_of,
 )
 
@@ -36,17 +37,18 @@ from tileconv._compiler.nodes import (
 class Fuser:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self.owners = graph, effects.owners(graph)
-        written = [target for node in graph.nodes for target in effects.written_by(node)]
-        returned = graph.output_node().all_input_nodes
-        self._may_change = {self.owners[node] for node in written + returned}
+        returned = {self.owners[node] for node in graph.output_node().all_input_nodes}
+        self._may_change = effects.written_memory(graph, self.owners) | returned
 
     def apply(self, *rules: Callable[[fx.Node], bool]) -> None:
+        """After a merge, the rules see the node again, with all that it has taken in."""
         for node in self._graph.nodes:
             while any(rule(node) for rule in rules):
                 pass
 
     def can_delay(self, producer: fx.Node, node: fx.Node) -> bool:
-        if len(producer.users) > 1:
+        # A merged node may read it twice, as in y + norm(y).
+        if len(producer.users) > 1 or nodes_in((node.args, node.kwargs)).count(producer) > 1:
             return False
         moved = {self.owners[buffer] for buffer in _statistics_of(producer)}
         read = {self.owners[input] for input in producer.all_input_nodes}
@@ -93,7 +95,6 @@ class Fuser:
                 suits(producer, same_shape)
                 and keywords(producer)["activation"] == "none"
                 and (added is None or keywords(producer)["residual"] is None)
-                and added is not producer
                 and example(producer).dtype == example(node).dtype
                 and self.can_delay(producer, node)
             ):
@@ -113,7 +114,7 @@ class Fuser:
             return False
         source = argument(pad, 0, "input")
         # The convolution now saves the source, and no longer a copy of it.
-        if self.owners[source] in self._may_change or not self._feeds_only_input(pad, node):
+        if self.owners[source] in self._may_change or not self.can_delay(pad, node):
             return False
         arguments = keywords(node) | {"input": source}
         if all(type(amount) is int and amount >= 0 for amount in amounts):
@@ -138,7 +139,7 @@ class Fuser:
         norm = keywords(node)["input"]
         if norm.target is not NORM or keywords(norm)["residual"] is not None:
             return False
-        if not self._feeds_only_input(norm, node):
+        if not self.can_delay(norm, node):
             return False
         arguments = {name: value for name, value in keywords(norm).items() if name != "residual"}
         for name, value in keywords(node).items():
@@ -146,11 +147,6 @@ class Fuser:
                 arguments[f"conv_{name}" if name in ("weight", "bias", "groups") else name] = value
         merge(norm, node, NORM_CONVOLUTION, arguments)
         return True
-
-    def _feeds_only_input(self, producer: fx.Node, convolution: fx.Node) -> bool:
-        return keywords(convolution)["weight"] is not producer and self.can_delay(
-            producer, convolution
-        )
 
 
 def _statistics_of(node: fx.Node) -> list[fx.Node]:

@@ -25,6 +25,7 @@ _DEPENDS_ON_THREADS = {
     *names("sigmoid silu gelu elu selu celu mish softplus glu"),
     *names("linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention"),
     *names("multi_head_attention_forward batch_norm instance_norm group_norm layer_norm"),
+    "interpolate (bilinear)",  # Its kernel is chosen by the number of threads.
     *nodes.CONVOLUTION_NAMES,
 }
 _BROADCASTING = {"add", "sub", "mul", "div", "truediv", "addcmul", "where", "expand", "expand_as"}
@@ -78,6 +79,11 @@ def _multiply_adds(name: str, tensors: list[Tensor], result: Any) -> int:
     return 0
 
 
+def _with_mode(name: str, arguments: Any) -> str:
+    modes = [leaf for leaf in internals.leaves(arguments) if isinstance(leaf, str)]
+    return f"{name} ({modes[0]})" if name == "interpolate" and modes else name
+
+
 def _of_torch(name: str, tensors: list[Tensor], result: Any, why: str) -> Operation:
     values = _size(result)
     summed = name in _BROADCASTING and any(t.requires_grad and _size(t) < values for t in tensors)
@@ -116,6 +122,7 @@ def operations_of(graph: fx.Graph) -> Iterator[Operation]:
         if node.op not in ("call_function", "call_method") or not _size(nodes.example(node)):
             continue
         name = effects.plain_name(node) or getattr(node.target, "__name__", str(node.target))
+        name = _with_mode(name, (node.args, node.kwargs))
         if node.target in nodes.OURS:
             yield _of_ours(node)
         elif node.target not in (
@@ -164,7 +171,7 @@ class ListingMode(OurConvolutions):
         result = chosen(*arguments, **keywords)
         if current.inventory.in_graph or not isinstance(result, Tensor) or result.numel() == 1:
             return result
-        name = getattr(function, "__name__", "").strip("_")
+        name = _with_mode(getattr(function, "__name__", "").strip("_"), (arguments, keywords))
         tensors = [t for t in internals.leaves((arguments, keywords)) if isinstance(t, Tensor)]
         operation = _of_torch(name, tensors, result, "it is in no graph")
         if function is torch.ops.tileconv.convolution:

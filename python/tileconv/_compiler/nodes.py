@@ -14,6 +14,7 @@ from tileconv import _torch_internals as internals
 from tileconv._convolution.call import convolve
 
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By the number of axes.
 CONVOLUTION_NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 # Those of core/activation.h that torch.nn.functional has under the same name, with their words.
 ACTIVATIONS = {n: words for n, words in _C.ACTIVATIONS.items() if hasattr(torch.nn.functional, n)}
@@ -128,6 +129,13 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return [input for input in node.all_input_nodes if not is_number(input)]
 
 
+def nodes_in(arguments: Any) -> list[fx.Node]:
+    """Each as often as it stands there."""
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, found.append)
+    return found
+
+
 def first_operand(node: fx.Node) -> Any:
     return node.args[0] if node.args else node.kwargs.get("input")
 
@@ -138,6 +146,14 @@ def keywords(node: fx.Node) -> dict[str, Any]:
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+
+
+def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    arguments, named = fx.map_arg((node.args, node.kwargs), value_of)
+    target: Any = node.target
+    if node.op == "call_method":
+        target, arguments = getattr(arguments[0], target), arguments[1:]
+    return target(*arguments, **named)
 
 
 def become(node: fx.Node, target: Callable[..., Any], /, *arguments: Any, **named: Any) -> None:

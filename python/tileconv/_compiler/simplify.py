@@ -23,20 +23,16 @@ from tileconv._compiler.nodes import (
     is_cpu_float,
     is_ordinary,
     name_of,
+    names,
     operands,
     returns,
 )
 
-# By name: the function, and how many arguments it takes before `inplace`.
-_OUT_OF_PLACE: dict[str, tuple[Callable[..., Any], int]] = {
-    "add": (torch.add, 2),
-    "sub": (torch.sub, 2),
-    "mul": (torch.mul, 2),
-    "div": (torch.div, 2),
-    "truediv": (operator.truediv, 2),
-    **{name: (getattr(F, name), 1) for name in ACTIVATIONS},
-    "leaky_relu": (F.leaky_relu, 2),
-    "hardtanh": (F.hardtanh, 3),
+_ARITHMETIC = {name: getattr(torch, name) for name in names("add sub mul div")}
+_OUT_OF_PLACE: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
+    "truediv": operator.truediv,
+    **{name: getattr(F, name) for name in (*ACTIVATIONS, "hardtanh")},
 }
 
 
@@ -95,8 +91,11 @@ def _nobody_else_sees(target: fx.Node, node: fx.Node) -> bool:
 
 def make_out_of_place(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if kind_of(node) is not Kind.IN_PLACE or effects.plain_name(node) not in _OUT_OF_PLACE:
+        name = effects.plain_name(node)
+        if kind_of(node) is not Kind.IN_PLACE or name not in _OUT_OF_PLACE:
             continue
+        if name in _ARITHMETIC and len(node.args) > 2:
+            continue  # The place of `alpha` differs between the spellings.
         target = first_operand(node)
         # In place, the result has the target's type. Otherwise it would be promoted.
         same_type = all(example(input).dtype == example(target).dtype for input in operands(node))
@@ -105,6 +104,6 @@ def make_out_of_place(graph: fx.Graph) -> None:
         for user in [user for user in target.users if user > node]:
             user.replace_input_with(target, node)
         node.meta[STAND_INS] = all_examples(target)
-        function, count = _OUT_OF_PLACE[effects.plain_name(node)]
+        arguments = node.args[: effects.position_of_inplace(node)]
         keywords = {key: value for key, value in node.kwargs.items() if key != "inplace"}
-        become(node, function, *node.args[:count], **keywords)
+        become(node, _OUT_OF_PLACE[name], *arguments, **keywords)

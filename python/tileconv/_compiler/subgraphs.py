@@ -32,8 +32,7 @@ class Checkpoint(torch.nn.Module):
 
 def _state_positions(body: fx.Graph) -> set[int]:
     """The inputs that the body may update."""
-    owners = effects.owners(body)
-    updated = {owners[target] for node in body.nodes for target in effects.written_by(node)}
+    updated = effects.written_memory(body, effects.owners(body))
     return {
         position
         for position, node in enumerate(body.find_nodes(op="placeholder"))

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from tileconv import _torch_internals as internals
 from tileconv._compiler import effects
 from tileconv._compiler.effects import Kind, kind_of
-from tileconv._compiler.nodes import example, is_ordinary
+from tileconv._compiler.nodes import evaluate, example, is_ordinary
 
 VALUE = "tileconv_value"  # In the `meta` of a placeholder that is no input: what it is given.
 CHANGES = "tileconv_changes"  # This graph or another writes to it.
@@ -33,18 +33,10 @@ def add_constant(value: Tensor, beside: fx.Node) -> fx.Node:
     return node
 
 
-def written_memory(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
-    return {owners[target] for node in graph.nodes for target in effects.written_by(node)}
-
-
 def _computed(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     """None if it draws random numbers."""
-    arguments, keywords = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    target: Any = node.target
-    if node.op == "call_method":
-        target, arguments = getattr(arguments[0], target), arguments[1:]
     before = torch.get_rng_state()
-    result = target(*arguments, **keywords)
+    result = evaluate(node, values.__getitem__)
     if torch.equal(before, torch.get_rng_state()):
         return result
     torch.set_rng_state(before)
@@ -54,7 +46,7 @@ def _computed(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 def fold_constants(graph: fx.Graph) -> None:
     """Computes once what no input affects, such as a standardized weight."""
     owners = effects.owners(graph)
-    written = written_memory(graph, owners)
+    written = effects.written_memory(graph, owners)
     for node in written:
         node.meta[CHANGES] = True
     values = {node: value_of(node) for node in graph.nodes if is_constant(node)}

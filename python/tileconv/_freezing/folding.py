@@ -19,6 +19,7 @@ from tileconv._compiler.nodes import (
     insert_call,
     is_cpu_float,
     keywords,
+    nodes_in,
     shape_of,
 )
 from tileconv._freezing.constants import add_constant, is_constant, value_of
@@ -60,6 +61,8 @@ def _as_affine(node: fx.Node, layer: fx.Node) -> tuple[Any, Any] | None:
     ):
         return torch.ones_like(shift), shift
     if node.target is not NORM or given["use_input_stats"] or _channel_axis(layer) != 1:
+        return None
+    if given["residual"] is not None or given["activation"] != "none":
         return None
     if not all(given[name] is None or is_constant(given[name]) for name in _NORM_TENSORS):
         return None
@@ -106,9 +109,7 @@ class _Folder(Fuser):
             return False
         given = keywords(node)
         geometry = {name: given[name] for name in _GEOMETRY if name in given}
-        sizes: list[fx.Node] = []
-        fx.map_arg(geometry, sizes.append)
-        if sizes or not (
+        if nodes_in(geometry) or not (
             is_constant(given["weight"])
             and value_of(given["weight"]).dim() >= 2
             and value_of(given["weight"]).numel() > 0

@@ -11,7 +11,16 @@ from torch import Tensor, fx
 from tileconv import _C
 from tileconv import _torch_internals as internals
 from tileconv._compiler import effects, inventory, strides
-from tileconv._compiler.nodes import MUST_STAY, OURS, become, example, is_number, is_tensor, name_of
+from tileconv._compiler.nodes import (
+    MUST_STAY,
+    OURS,
+    become,
+    example,
+    is_number,
+    is_tensor,
+    name_of,
+    nodes_in,
+)
 from tileconv._compiler.rewrite import copy_of, rewritten
 from tileconv._freezing import constants, folding
 from tileconv._freezing.constants import CHANGES, VALUE
@@ -91,18 +100,12 @@ def _make_traceable(graph: fx.Graph) -> None:
             node.target = _TRACEABLE.get(node.target, node.target)
 
 
-def _is_fixed(argument: Any) -> bool:
-    nodes: list[fx.Node] = []
-    fx.map_arg(argument, nodes.append)
-    return not nodes
-
-
 def _with_bound_operators(graph: fx.Graph) -> Callable[..., Any] | None:
     """The same function with less to do in Python, for plain tensors that nobody traces."""
     copy = copy_of(graph)
     nodes = [n for n in copy.nodes if n.target in OURS and name_of(n).startswith("_")]
     for node in nodes:
-        fixed = {name: value for name, value in node.kwargs.items() if _is_fixed(value)}
+        fixed = {name: value for name, value in node.kwargs.items() if not nodes_in(value)}
         bound = _C.BoundOperator(f"tileconv::{name_of(node)}", fixed)
         function: Any = functools.partial(bound)
         function.__name__, function.__module__ = name_of(node), __name__  # For the generated code.
@@ -131,7 +134,7 @@ class FrozenGraph:
         placeholders = graph.find_nodes(op="placeholder")
         inputs = [node for node in placeholders if VALUE not in node.meta]
         owners = effects.owners(graph)
-        written = constants.written_memory(graph, owners)
+        written = effects.written_memory(graph, owners)
         self._written = [node.meta[VALUE] for node in written if VALUE in node.meta]
         self.writes_inputs = not written.isdisjoint(inputs)
         self.sets_grad_mode = any(map(internals.sets_grad_mode, graph.nodes))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tileconv import _torch_internals as internals
+from tileconv._compiler.nodes import CHANNELS_LAST
 from tileconv._freezing.capture import (
     PLAIN_VALUES,
     Arguments,
@@ -22,12 +23,11 @@ from tileconv._freezing.source import Source
 
 MOST_GRAPHS = 8
 _MOST_REMEMBERED_SIZES = 256
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _capturing = threading.RLock()  # Some of torch's settings for it belong to the whole process.
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    layout = _CHANNELS_LAST.get(tensor.dim())
+    layout = CHANNELS_LAST.get(tensor.dim())
     return not tensor.is_contiguous() and bool(
         layout and tensor.is_contiguous(memory_format=layout)
     )
