@@ -161,6 +161,7 @@ SLOW_CALLS = {
     "COMPILE": lambda: tileconv.compile(nn.ReLU())(torch.ones(1)),
     "FREEZE": lambda: tileconv.freeze(nn.ReLU(), torch.ones(1)),
     "COMPARE": lambda: tileconv.compare(nn.Conv1d(1, 1, 2), torch.ones(1, 1, 4)),
+    "TREES": lambda: tileconv.compare(nn.Conv1d(1, 1, 2), torch.ones(1, 1, 4)),
 }
 UNASKED = {
     "BACKEND": registration._register,
@@ -183,6 +184,13 @@ def test_a_missing_name_costs_its_feature_alone(remove, logged, title, name):
             (CALLS | SLOW_CALLS)[title]()
     for other in CALLS.keys() - {title}:
         CALLS[other]()
+
+
+def test_compare_does_without_compile(remove, logged):
+    moved = remove("COMPILE", "torch._dynamo:config")
+    result = SLOW_CALLS["COMPARE"]()
+    assert result.step.our_seconds > 0 and result.compiled_step is None
+    assert moved in logged[0]
 
 
 @pytest.fixture

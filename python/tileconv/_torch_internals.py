@@ -99,6 +99,11 @@ COMPARE = Feature(
     dispatch_mode="torch.utils._python_dispatch:TorchDispatchMode",
     tree_map="torch.utils._pytree:tree_map",
 )
+TREES = Feature(
+    "what looks into a model's inputs and results",
+    tree_leaves="torch.utils._pytree:tree_leaves",
+    tree_map_only="torch.utils._pytree:tree_map_only",
+)
 TRANSFORMS = Feature(
     "its rules for torch.func and forward-mode AD",
     dispatch_key="torch._C:DispatchKey.FuncTorchDynamicLayerFrontMode",
@@ -167,12 +172,14 @@ COMPILE = Feature(
     set_strategy="torch._dynamo.eval_frame:set_code_exec_strategy",
     skip="torch._dynamo.types:FrameAction.SKIP",
     strategy="torch._dynamo.types:FrameExecStrategy",
-    tree_leaves="torch.utils._pytree:tree_leaves",
-    tree_map_only="torch.utils._pytree:tree_map_only",
 )
 FREEZE = Feature(
     "`freeze`",
     "torch._dynamo:config.allow_rnn",
+    "torch._subclasses.fake_tensor:FakeTensorMode.from_tensor",
+    "torch._subclasses.fake_tensor:FakeTensorMode.shape_env",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv.evaluate_guards_expression",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv.produce_guards",
     "torch.nn:Module._apply",
     enter_autocast="torch.amp:_enter_autocast",
     flatten="torch.utils._pytree:tree_flatten",
@@ -305,11 +312,11 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    return COMPILE.tree_leaves(tree)
+    return TREES.tree_leaves(tree)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return COMPILE.tree_map_only(Tensor, function, tree)
+    return TREES.tree_map_only(Tensor, function, tree)
 
 
 def is_ordinary_fake(value: object) -> bool:

@@ -44,7 +44,7 @@ class Row:
 class Comparison:
     layers: list[Row]
     step: Row
-    compiled_step: Row
+    compiled_step: Row | None = None  # None on a torch that `compile` can't use.
 
     def __str__(self) -> str:
         cells = [["layer and input", "algorithm", "stock ms", "our ms", "speed-up", "difference"]]
@@ -57,7 +57,7 @@ class Comparison:
                 f"{row.stock_seconds / row.our_seconds:.2f}x",
                 f"{row.difference:.1e}",
             ]
-            for row in [*self.layers, self.step, self.compiled_step]
+            for row in filter(None, [*self.layers, self.step, self.compiled_step])
         ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         formats = [f"{{:{side}{width}}}" for side, width in zip("<<>>>>", widths, strict=True)]
@@ -256,9 +256,10 @@ def compare(model: Module, *inputs: Any, **keywords: Any) -> Comparison:
         for name, module in named_modules(ours):
             if chosen[name] is not None:
                 vars(module)["algorithm"] = chosen[name]
-        earlier = compiled_forward(model)
-        compiled = compile(_copy_of(ours), earlier.algorithm if earlier else "auto")
-        wholes = {"whole step": ours, "whole step, compiled": compiled}
+        wholes, earlier = {"whole step": ours}, compiled_forward(model)
+        if internals.COMPILE.check():
+            algorithm = earlier.algorithm if earlier else "auto"
+            wholes["whole step, compiled"] = compile(_copy_of(ours), algorithm)
         steps = _measure(stock, wholes, given, rewind)
         layers = [_measure_group(group, stock, ours, rewind) for group in groups]
     comparison = Comparison(layers, *steps)
