@@ -29,8 +29,8 @@ bench: build
 build: $(BUILD)/build.ninja | .venv/requirements.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 
-# All that is quick.
-test: test-python test-cpp test-cuda
+# All that is quick. The CUDA emulator's fibers need Linux.
+test: test-python test-cpp $(if $(filter Linux,$(shell uname)),test-cuda)
 
 test-python: $(DEV) $(TOOLS) build
 	$(VENV)/bin/python -m pytest $(ARGS)
@@ -92,7 +92,7 @@ check-macos: .venv/requirements-macos-cross.installed | .venv/requirements.insta
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-fno-sanitize=undefined \
 	  -DPython_EXECUTABLE=$(VENV)/bin/python -DTILECONV_TORCH_DIR=$(CURDIR)/build/macos/torch \
 	  -DTILECONV_OUTPUT_DIR=$(CURDIR)/build/macos/site/tileconv
-	$(VENV)/bin/cmake --build build/macos --target all cpu_differential
+	$(VENV)/bin/cmake --build build/macos --target all $(DIFFERENTIALS) cpu_parts sampler_streams
 	llvm-otool-19 -L build/macos/site/tileconv/_binaries/*/libtileconv.dylib | grep @rpath/libomp.dylib
 
 # qemu plays a CPU without AVX and one without AVX-512, and stops at an instruction that they lack.
@@ -149,7 +149,7 @@ wheel: $(DEV)
 	cp build/wheel/*.tar.gz dist
 
 clean:
-	rm -rf build dist python/*.egg-info python/tileconv/_binaries
+	rm -rf build dist python/*.egg-info python/tileconv/_binaries python/tileconv/*.so
 
 $(BUILD)/build.ninja: | .venv/requirements.installed
 	$(VENV)/bin/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(VENV)/bin/python

@@ -41,6 +41,8 @@ class CMakeBuild(build_ext):
             package = Path(self.build_lib).resolve() / "tileconv"
             # An earlier build may have left binaries of older sources, for another torch.
             shutil.rmtree(package / "_binaries", ignore_errors=True)
+        for outdated in package.glob("*.so"):  # Version 0.1.0 kept them here.
+            outdated.unlink()
         self.build_for(first, package, {})
         # The first torch decides on CUDA kernels for all.
         nvcc = choose(first.cuda, os.environ).nvcc

@@ -15,6 +15,9 @@ if(APPLE)
   # A linker records a library by the name that it gives itself, and this one's is a path on the
   # machine that built torch. So we link a renamed copy, and torch's own is found at run time.
   set(renamed ${CMAKE_CURRENT_BINARY_DIR}/libomp_by_rpath.dylib)  # -lomp would find the original.
+  if(NOT EXISTS ${TORCH_DIR}/lib/libomp.dylib)
+    message(FATAL_ERROR "The torch in ${TORCH_DIR} has no libomp of its own. Use the one from pip.")
+  endif()
   file(COPY_FILE ${TORCH_DIR}/lib/libomp.dylib ${renamed})
   execute_process(COMMAND ${CMAKE_INSTALL_NAME_TOOL} -id @rpath/libomp.dylib ${renamed}
                   COMMAND_ERROR_IS_FATAL ANY)

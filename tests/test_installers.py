@@ -170,11 +170,16 @@ def test_a_source_build_does_not_guess_at_a_torch_to_come(tmp_path, index, proje
     assert "install it first, in a command of its own" in output
 
 
-def test_a_rebuild_after_an_upgrade_is_for_the_new_torch_alone(environment, project):
-    environment.install("pip", project)
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_rebuild_after_an_upgrade_is_for_the_new_torch_alone(environment, project, installer):
+    (torch,) = environment.folder.glob("venv/lib/*/site-packages/torch")
+    environment.install(installer, project, TILECONV_TORCH_DIRS=torch)
+    (built,) = project.glob("build/lib*/tileconv")
+    (built / "libtileconv.so").touch()  # As version 0.1.0 left it.
     environment.set_torch(NEWER)
     advice = environment.run(environment.python, "-c", VERSIONS, fails=True)
-    environment.install("pip", *re.search(r"pip install (--.*) \.", advice)[1].split(), project)
+    flags = re.search(rf"{installer}( pip)? install (--.*) \.", advice)[2].split()
+    environment.install(installer, *flags, project, TILECONV_TORCH_DIRS=torch)
     assert environment.versions() == [NEWER, NEWER]
     assert len(list(environment.folder.glob("venv/**/libtileconv.*"))) == 1
 

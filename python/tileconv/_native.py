@@ -7,10 +7,11 @@ from pathlib import Path
 
 PACKAGE_DIR = Path(__file__).resolve().parent
 
-# With --no-cache-dir, since an installer would otherwise hand back its earlier build.
+# An installer's cache would hand back its earlier build, even one for another environment.
 _REBUILD = (
-    "build tileconv for this torch. In a clone:\n"
-    "    pip install --force-reinstall --no-deps --no-cache-dir ."
+    "build tileconv for this torch, from a clone (.), a git URL or the sdist:\n"
+    "    pip install --force-reinstall --no-deps --no-cache-dir .\n"
+    "or uv pip install --reinstall --no-deps --no-cache ."
 )
 
 
