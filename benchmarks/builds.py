@@ -2,7 +2,7 @@
 
 Two builds register the same operators, so each side has a process of its own. They take turns, with
 the same settings of the allocator. A step is the forward pass and all gradients. The targets hold
-against a build of commit 0deeefe.
+against a build of version 0.1.0.
 """
 
 import argparse
@@ -159,7 +159,7 @@ def main() -> None:
         "--rounds", type=positive, default=6, help="turns of each side, for each row"
     )
     options = parser.parse_args()
-    if not any(options.other.glob("tileconv/_C*.so")):
+    if not any(options.other.glob("tileconv/**/_C*.so")):
         parser.error(f"other: {options.other} holds no built package tileconv/")
     cases, other = selected_cases(parser, options), options.other.resolve()
 

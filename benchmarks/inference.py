@@ -30,7 +30,7 @@ import tileconv
 from networks import NETWORKS, denoising
 from processes import STEADY_HEAP, fresh_process, wait_until_idle
 from selection import positive
-from timing import describe_machine
+from timing import aim, describe_machine
 
 RIVALS = ("onnxruntime", "openvino")
 SIDES = (*RIVALS, "freeze", "traced", "eager")
@@ -156,9 +156,8 @@ def measure(sides: list[Side], rounds: int) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def verdict(speed: float, target: float | None) -> str:
-    aim = "" if target is None else f" (target {target:g}{'' if speed >= target else ', MISSED'})"
-    return f"{speed:.2f}×{aim}"
+def describe_speed(speed: float, target: float | None) -> str:
+    return f"{speed:.2f}×" + aim(target, lambda least: speed >= least)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -187,7 +186,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         if rivals and "freeze" in seconds:
             speeds[model] = min(rivals) / seconds["freeze"]
             target = LEAST_SPEEDS.get(model) if options.batch == 1 else None
-            parts.append(verdict(speeds[model], target))
+            parts.append(describe_speed(speeds[model], target))
         if options.faults:
             with fresh_process() as process:
                 ours = Side(model, "freeze", options.batch, onnx_file)
@@ -196,7 +195,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     if len(speeds) > 1:
         has_target = options.batch == LARGE_BATCH and speeds.keys() == LEAST_SPEEDS.keys()
         mean = statistics.geometric_mean(speeds.values())
-        print("geometric mean: " + verdict(mean, LEAST_MEAN_SPEED if has_target else None))
+        print("geometric mean: " + describe_speed(mean, LEAST_MEAN_SPEED if has_target else None))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ from layers import UNITS
 from networks import NETWORKS, SUITES
 from processes import STEADY_HEAP, fresh_process, wait_until_idle
 from selection import output_path, positive
-from timing import describe_machine
+from timing import aim, describe_machine
 
 STOCK_SIDES = ("eager", "inductor")
 SIDES = (*STOCK_SIDES, "convert", "compile", "float32")
@@ -154,10 +154,6 @@ def measure(sides: list[Side], options: argparse.Namespace) -> dict[str, Figures
 def speed_of(name: str, figures: dict[str, Figures]) -> float | None:
     stock = [figures[side].seconds for side in STOCK_SIDES if side in figures]
     return min(stock) / figures[name].seconds if stock and name in figures else None
-
-
-def aim(target: float | None, is_met: Callable[[float], bool]) -> str:
-    return "" if target is None else f" (target {target:g}{'' if is_met(target) else ', MISSED'})"
 
 
 def describe(side: Side, figures: dict[str, Figures]) -> str:

@@ -36,5 +36,9 @@ def describe_machine() -> str:
     )
 
 
+def aim(target: float | None, is_met: Callable[[float], bool]) -> str:
+    return "" if target is None else f" (target {target:g}{'' if is_met(target) else ', MISSED'})"
+
+
 def verdict(is_met: bool, target: str) -> str:
     return f"  target {target}{'' if is_met else '  MISSED'}"

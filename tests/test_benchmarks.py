@@ -1,6 +1,7 @@
 """What the CPU benchmarks compute and refuse. No time is judged here."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,6 +62,14 @@ def test_bad_arguments_are_named(script, arguments, monkeypatch, capsys):
         script.main()
     error = capsys.readouterr().err.splitlines()[-1]
     assert all(argument in error for argument in arguments)
+
+
+def test_this_build_counts_as_a_build(monkeypatch, capsys):
+    folder = Path(models.tileconv.__file__).parents[1]
+    monkeypatch.setattr(sys, "argv", ["builds", str(folder), "--filter", "unheard-of"])
+    with pytest.raises(SystemExit):
+        builds.main()
+    assert "unheard-of" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_saved_bytes_count_each_storage_once_and_no_parameter():
