@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-import tileconv  # noqa: F401
+from tileconv import _C
 
 ops = torch.ops.tileconv
 KINDS = ["batch", "instance", "group"]
@@ -23,6 +23,7 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "hardsigmoid": F.hardsigmoid,
 }
+assert ACTIVATIONS.keys() >= _C.ACTIVATIONS.keys(), "an activation would go untested"
 # Of the largest value of a tensor.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

@@ -63,11 +63,13 @@ def test_batch_1_has_work_for_several_threads(layer):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_real_layers_take_8_mib_a_thread_at_any_size(dtype):
+    isas = _C.available_isas() + STAND_INS * (dtype == torch.bfloat16)
     for layer in LAYERS + OTHER_LAYERS:
         wider = replace(layer, input=(*layer.input[:-1], 10 * layer.input[-1]))
         for scaled in (layer, replace(layer, batch=10 * layer.batch), wider):
-            assert_scratch_bounded(scaled, dtype)
-            assert all(plan.thread_bytes <= THREAD_BYTES for plan in plans(scaled, dtype)), scaled
+            assert_scratch_bounded(scaled, dtype, isas)
+            most = max(plan.thread_bytes for plan in plans(scaled, dtype, isas))
+            assert most <= THREAD_BYTES, scaled
 
 
 @st.composite

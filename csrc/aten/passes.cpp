@@ -88,14 +88,10 @@ Pass kernel_pass(Pass pass, bool transposed) {
   return pass == Pass::forward ? Pass::input_gradient : Pass::forward;
 }
 
-// FSDP and others shrink a storage under its tensor.
 const at::Tensor& with_storage_checked(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.layout() == at::kStrided, "a tensor of size ", tensor.sizes(),
               " must be strided like the input, but has layout ", tensor.layout());
-  const std::size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  TORCH_CHECK(needed <= tensor.storage().nbytes(), "a tensor of size ", tensor.sizes(), " needs ",
-              needed, " bytes, but its storage holds ", tensor.storage().nbytes());
+  check_storage(tensor);
   return tensor;
 }
 
@@ -115,7 +111,7 @@ class Runner {
   Runner(const at::Tensor& input, const at::Tensor& weight, const Geometry& geometry,
          const Overrides& overrides)
       : transposed_(geometry.transposed), call_{input.device(), geometry.algorithm, overrides} {
-    if (call_.algorithm == Algorithm::automatic && input.is_cpu()) call_.algorithm = auto_on_cpu;
+    if (input.is_cpu()) call_.algorithm = on_cpu(call_.algorithm);
     const std::optional<DType> dtype = kernel_dtype(input.scalar_type());
     if (backend_ == nullptr) {
       hand_over_reason_ = c10::str("tileconv has no kernel for device ", input.device());
@@ -298,7 +294,16 @@ Problem problem_of(const at::Tensor& input, const at::Tensor& weight, const at::
 
 bool has_kernels(at::ScalarType type) { return kernel_dtype(type).has_value(); }
 
-Algorithm cpu_algorithm() { return auto_on_cpu; }
+void check_storage(const at::Tensor& tensor) {
+  const std::size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(needed <= tensor.storage().nbytes(), "a tensor of size ", tensor.sizes(), " needs ",
+              needed, " bytes, but its storage holds ", tensor.storage().nbytes());
+}
+
+Algorithm on_cpu(Algorithm algorithm) {
+  return algorithm == Algorithm::automatic ? auto_on_cpu.load() : algorithm;
+}
 void set_cpu_algorithm(Algorithm algorithm) { auto_on_cpu = algorithm; }
 
 std::vector<std::string> available_isas() { return cpu::available_isas(); }

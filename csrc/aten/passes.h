@@ -37,8 +37,11 @@ Problem problem_of(const at::Tensor& input, const at::Tensor& weight, const at::
 
 bool has_kernels(at::ScalarType type);
 
-// What "auto" means on CPU, in the whole process.
-Algorithm cpu_algorithm();
+// Throws if the storage has shrunk under the tensor, as FSDP and others make it do.
+void check_storage(const at::Tensor& tensor);
+
+// Replaces "auto" with what it means on CPU, in the whole process.
+Algorithm on_cpu(Algorithm algorithm);
 void set_cpu_algorithm(Algorithm algorithm);
 
 // The plan, or why torch takes over. `pass` is as the user sees it, also in a transposed
@@ -48,7 +51,7 @@ TILECONV_API std::variant<Plan, std::string> plan_pass(Pass pass, const at::Tens
                                                        const Settings& settings,
                                                        const Overrides& overrides = {});
 
-// Those of cpu/convolution.h, whose own symbols stay inside this library.
+// Those of cpu/kernels/isa.h, whose own symbols stay inside this library.
 TILECONV_API std::vector<std::string> available_isas();
 TILECONV_API std::string default_isa();
 TILECONV_API double measure_fma_limit(int threads);

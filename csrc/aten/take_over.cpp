@@ -26,8 +26,7 @@ std::optional<Geometry> claim(const at::Tensor& input, const at::Tensor& weight,
       std::ssize(settings.padding) > weight.dim() - 2) {
     return std::nullopt;
   }
-  const Algorithm algorithm =
-      thread_algorithm == Algorithm::automatic ? cpu_algorithm() : thread_algorithm;
+  const Algorithm algorithm = on_cpu(thread_algorithm);
   const bool may_hand_over = algorithm == Algorithm::automatic;
   if (may_hand_over && !has_kernels(input.scalar_type())) return std::nullopt;
 

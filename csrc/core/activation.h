@@ -47,7 +47,7 @@ inline constexpr int kActivationKinds = sizeof(kActivationFacts) / sizeof(Activa
 
 struct Activation {
   ActivationKind kind = ActivationKind::none;
-  double slope = 0;  // Of leaky_relu.
+  double slope = 0;  // The number that torch's operator takes after its input, if any.
 };
 
 }  // namespace tileconv

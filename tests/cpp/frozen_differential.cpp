@@ -160,7 +160,7 @@ void check_expansion(Random& random, Problem second, const cpu::Options& options
   const std::vector<double> apart = take_values(y);
   expanded.clear();
   for (const int threads : {1, some_threads(random)}) {
-    if (!layer.run_after(pointwise, expansion, depthwise, options, threads)) return;
+    if (!layer.run_expansion(pointwise, expansion, depthwise, options, threads)) return;
     require(take_values(y) == apart, "an expansion on the way changes a result");
   }
 }

@@ -57,13 +57,6 @@ WeightStrides matrix_strides(const at::Tensor& weight) {
   return {.out = weight.stride(0), .in = weight.stride(1)};
 }
 
-const void* data_or_null(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
-}
-void* result_or_null(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
-}
-
 void run_pointwise(const Problem& problem, Pass pass, const Operands& operands) {
   cpu::run(problem, pass, operands, {.algorithm = Algorithm::direct}, thread_count());
 }

@@ -17,10 +17,11 @@ at::Tensor torch_activation(const at::Tensor& input, Activation activation) {
   const std::string name =
       c10::str("aten::", facts.torch_name != nullptr ? facts.torch_name : facts.name);
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-  std::vector<c10::IValue> stack = {input};
-  if (activation.kind == ActivationKind::leaky_relu) stack.emplace_back(activation.slope);
-  if (facts.torch_mode != nullptr) stack.emplace_back(facts.torch_mode);
   const std::vector<c10::Argument>& parameters = handle.schema().arguments();
+  std::vector<c10::IValue> stack = {input};
+  if (parameters.size() > 1 && parameters[1].type()->kind() == c10::TypeKind::NumberType)
+    stack.emplace_back(activation.slope);
+  if (facts.torch_mode != nullptr) stack.emplace_back(facts.torch_mode);
   while (stack.size() < parameters.size())
     stack.push_back(parameters[stack.size()].default_value().value());
   handle.callBoxed(stack);

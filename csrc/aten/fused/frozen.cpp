@@ -67,11 +67,7 @@ struct FrozenCall {
   KeptResults kept_results{true};
 };
 
-const void* data_of(const at::Tensor& tensor) { return address_of(tensor).data; }
-
-cpu::Options options_for(Algorithm algorithm) {
-  return {.algorithm = algorithm == Algorithm::automatic ? cpu_algorithm() : algorithm};
-}
+cpu::Options options_for(Algorithm algorithm) { return {.algorithm = on_cpu(algorithm)}; }
 
 at::Tensor empty_output_of(const Geometry& geometry, const at::Tensor& input) {
   return empty_result(C10_AS_INTARRAYREF_SLOW(geometry.output_sizes), input.scalar_type(), true);
@@ -91,9 +87,9 @@ at::Tensor run_layer(cpu::FrozenPass pass, const at::Tensor& weight, const at::T
                                                         residual.dtype() == output.dtype()));
   const at::Tensor dense_bias = dense(bias);
   const at::Tensor added = in_store ? dense(residual, channels_last) : at::Tensor();
-  pass.operands.read.w = data_of(weight);
-  pass.operands.read.bias = data_of(dense_bias);
-  pass.residual = data_of(added);
+  pass.operands.read.w = data_or_null(weight);
+  pass.operands.read.bias = data_or_null(dense_bias);
+  pass.residual = data_or_null(added);
   if (!in_store) pass.activation = {};
   kept_layer(weight, bias)->layer.run(pass, options, thread_count());
   const bool is_done = in_store || (!residual.defined() && activation.kind == ActivationKind::none);
@@ -115,7 +111,7 @@ at::Tensor convolve_frozen(const at::Tensor& input, const at::Tensor& weight,
                        .pass = settings.transposed ? Pass::input_gradient : Pass::forward,
                        .activation = activation};
   auto& [read, written] = pass.operands;
-  (settings.transposed ? read.y : read.x) = data_of(input);
+  (settings.transposed ? read.y : read.x) = data_or_null(input);
   (settings.transposed ? written.x : written.y) = output.mutable_data_ptr();
   return run_layer(pass, weight, bias, output, residual, true, options_for(geometry.algorithm));
 }
@@ -162,14 +158,15 @@ at::Tensor frozen_expansion(const at::Tensor& input, const at::Tensor& first_wei
     at::Tensor output = empty_output_of(geometry, input);
     const at::Tensor biases[] = {dense(given(first_bias)), dense(given(bias))};
     first.problem = problem_of(input, first_weight, expanded, of_first);
-    first.operands = {
-        {.x = data_of(input), .w = data_of(first_weight), .bias = data_of(biases[0])}};
+    first.operands = {{.x = data_or_null(input),
+                       .w = data_or_null(first_weight),
+                       .bias = data_or_null(biases[0])}};
     second.problem = problem_of(expanded, weight, output, geometry);
-    second.operands = {{.w = data_of(weight), .bias = data_of(biases[1])},
+    second.operands = {{.w = data_or_null(weight), .bias = data_or_null(biases[1])},
                        {.y = output.mutable_data_ptr()}};
     if (kept_layer(weight, given(bias))
-            ->layer.run_after(kept_layer(first_weight, given(first_bias))->layer, first, second,
-                              options_for(geometry.algorithm), thread_count())) {
+            ->layer.run_expansion(kept_layer(first_weight, given(first_bias))->layer, first, second,
+                                  options_for(geometry.algorithm), thread_count())) {
       return output;
     }
   }
@@ -191,15 +188,16 @@ at::Tensor frozen_linear(const at::Tensor& input, const at::Tensor& weight, Opti
   at::DimVector sizes(input.sizes());
   sizes.back() = outputs;
   const at::Tensor output = empty_result(sizes, input.scalar_type());
-  const cpu::FrozenPass pass{.problem = {.dtype = dtype_of(input),
-                                         .in_channels = inputs,
-                                         .out_channels = outputs,
-                                         .axes = {{{}, {}, {.input = count, .output = count}}},
-                                         .x = {.channel = 1, .space = {0, 0, inputs}},
-                                         .w = {.out = weight.stride(0), .in = weight.stride(1)},
-                                         .y = {.channel = 1, .space = {0, 0, outputs}}},
-                             .operands = {{.x = data_of(rows)}, {.y = output.mutable_data_ptr()}},
-                             .activation = activation};
+  const cpu::FrozenPass pass{
+      .problem = {.dtype = dtype_of(input),
+                  .in_channels = inputs,
+                  .out_channels = outputs,
+                  .axes = {{{}, {}, {.input = count, .output = count}}},
+                  .x = {.channel = 1, .space = {0, 0, inputs}},
+                  .w = {.out = weight.stride(0), .in = weight.stride(1)},
+                  .y = {.channel = 1, .space = {0, 0, outputs}}},
+      .operands = {{.x = data_or_null(rows)}, {.y = output.mutable_data_ptr()}},
+      .activation = activation};
   return run_layer(pass, weight, given(bias), output, given(residual), false,
                    {.algorithm = Algorithm::direct});
 }

@@ -144,8 +144,7 @@ class NormConvolution final : public Operation {
   bool tries_prologue() const { return call_.may_be_prologue() && !settings_.transposed; }
 
   static cpu::Options options(const Geometry& geometry) {
-    return {.algorithm =
-                geometry.algorithm == Algorithm::automatic ? cpu_algorithm() : geometry.algorithm};
+    return {.algorithm = on_cpu(geometry.algorithm)};
   }
 
   static void* prepared(const at::Tensor& result) {

@@ -1,6 +1,5 @@
 #include "aten/fused/operation.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/zeros.h>
@@ -10,6 +9,7 @@
 #include <algorithm>
 
 #include "aten/fused/tensors.h"
+#include "aten/passes.h"
 
 namespace tileconv::aten::fused {
 namespace {
@@ -29,11 +29,7 @@ bool is_readable(const at::Tensor& tensor) {
       tensor._fw_grad(/*level=*/0).defined() || tensor.numel() == 0) {
     return false;
   }
-  // FSDP and others shrink a storage under its tensor.
-  const std::size_t needed = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  TORCH_CHECK(needed <= tensor.storage().nbytes(), "a tensor of size ", tensor.sizes(), " needs ",
-              needed, " bytes, but its storage holds ", tensor.storage().nbytes());
+  check_storage(tensor);
   return true;
 }
 
@@ -129,7 +125,7 @@ at::Tensor run(c10::intrusive_ptr<Operation> operation, const TensorList& operan
   }
   if (wanted.none() || !at::GradMode::is_enabled()) {
     const BelowAutograd guard;
-    const KeptResults kept(is_kept_result(operands[0]));  // It is part of a frozen model then.
+    const KeptResults kept(wants_kept_results(operands[0]));
     Saved unused{operands};
     return operation->forward(operands, {}, unused);
   }

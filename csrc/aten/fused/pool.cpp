@@ -108,8 +108,7 @@ class Pooling final : public Operation {
       saved.extra = empty_result(cpu::tap_bytes(pool_), at::kByte);
     }
     cpu::pool_forward(kernels_, pool_, input.const_data_ptr(), output.mutable_data_ptr(),
-                      saved.extra.defined() ? saved.extra.mutable_data_ptr() : nullptr,
-                      thread_count());
+                      result_or_null(saved.extra), thread_count());
     return output;
   }
 
@@ -117,8 +116,7 @@ class Pooling final : public Operation {
     at::Tensor result = empty_result(input_sizes_, grad.scalar_type(), pool_.channels_last);
     const at::Tensor taps = dense(saved.extra);  // A hook may have packed it.
     cpu::pool_backward(kernels_, pool_, dense(grad, pool_.channels_last).const_data_ptr(),
-                       taps.defined() ? taps.const_data_ptr() : nullptr, result.mutable_data_ptr(),
-                       thread_count());
+                       data_or_null(taps), result.mutable_data_ptr(), thread_count());
     return {result};
   }
 

@@ -52,8 +52,8 @@ c10::Allocator* kept_allocator() {
 KeptResults::KeptResults(bool kept) : before_(std::exchange(keeps_results, kept)) {}
 KeptResults::~KeptResults() { keeps_results = before_; }
 
-bool is_kept_result(const at::Tensor& tensor) {
-  return keeps_results || tensor.storage().allocator() == kept_allocator();
+bool wants_kept_results(const at::Tensor& operand) {
+  return keeps_results || operand.storage().allocator() == kept_allocator();
 }
 
 DType dtype_of(const at::Tensor& tensor) {

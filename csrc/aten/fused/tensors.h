@@ -10,6 +10,13 @@ namespace tileconv::aten::fused {
 // Of a tensor that passes has_kernels_for().
 DType dtype_of(const at::Tensor& tensor);
 
+inline const void* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+inline void* result_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+
 // How many the kernels may use.
 int thread_count();
 
@@ -30,7 +37,8 @@ class KeptResults {
  private:
   bool before_;
 };
-bool is_kept_result(const at::Tensor& tensor);
+// Whether they do now, or this operand does. Then an operator is part of a frozen model.
+bool wants_kept_results(const at::Tensor& operand);
 
 // Uninitialised, also in deterministic mode, and on huge pages if it is large.
 at::Tensor empty_result(c10::IntArrayRef sizes, at::ScalarType type, bool channels_last = false);

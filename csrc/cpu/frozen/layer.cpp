@@ -89,8 +89,8 @@ void FrozenLayer::run(const FrozenPass& pass, const Options& options, int thread
                     epilogue.empty() ? nullptr : &epilogue);
 }
 
-bool FrozenLayer::run_after(FrozenLayer& pointwise, const FrozenPass& expansion,
-                            const FrozenPass& pass, const Options& options, int threads) {
+bool FrozenLayer::run_expansion(FrozenLayer& pointwise, const FrozenPass& expansion,
+                                const FrozenPass& pass, const Options& options, int threads) {
   const Kernels& kernels = kernels_for(options.isa, pass.problem.dtype);
   if (!suits_pointwise(kernels, expansion) || !suits_depthwise(kernels, pass)) return false;
   const Expansion first{pointwise.kept_->panels(kernels, expansion), expansion};

@@ -20,8 +20,8 @@ class FrozenLayer {
   void run(const FrozenPass& pass, const Options& options, int threads);
   // Runs a depthwise layer on the result of a pointwise one without a stride, which is never
   // written. False, with nothing done, if either doesn't suit that.
-  bool run_after(FrozenLayer& pointwise, const FrozenPass& expansion, const FrozenPass& pass,
-                 const Options& options, int threads);
+  bool run_expansion(FrozenLayer& pointwise, const FrozenPass& expansion, const FrozenPass& pass,
+                     const Options& options, int threads);
 
  private:
   class Kept;
