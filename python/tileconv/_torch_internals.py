@@ -160,6 +160,7 @@ COMPILE = Feature(
     dispatch_modes="torch._C:_len_torch_dispatch_stack",
     fake_tensor="torch._subclasses.fake_tensor:FakeTensor",
     graph_limit_error="torch._dynamo.exc:FailOnRecompileLimitHit",
+    get_data="torch._C:_autograd._get_data_attr",
     has_global_hook="torch.nn.modules.module:_has_any_global_hook",
     higher_order_operator="torch._ops:HigherOrderOperator",
     is_alias_of="torch._C:_is_alias_of",
@@ -360,6 +361,11 @@ def _higher_order_name(node: fx.Node) -> str | None:
 
 def sets_grad_mode(node: fx.Node) -> bool:
     return node.target is COMPILE.set_grad_enabled
+
+
+def reads_or_sets_data(node: fx.Node) -> bool:
+    """Whether it is `tensor.data`, or an assignment to that."""
+    return node.target is COMPILE.get_data or node.target is Tensor.set_
 
 
 def only_logs(node: fx.Node) -> bool:

@@ -330,6 +330,27 @@ def test_no_work_moves_across_a_change_of_grad_mode_or_autocast():
     check(Net(function, **layers()))
 
 
+def test_an_expanded_view_keeps_its_place_in_autograd():
+    def function(m, x):
+        y = m.a(x)
+        with torch.no_grad():
+            constant = m.norm.weight[:, None, None].expand_as(y)
+        shown = m.b(x).mean((2, 3), keepdim=True).expand_as(y)
+        return y * constant, y * shown, shown
+
+    check(Net(function, **layers()))
+    input, gradients = maps(), []
+    for model in twins(Net(function, **layers())):
+        _, product, shown = model(input)
+        gradients.append(torch.autograd.grad(product.sum() + shown.sum(), shown))
+    torch.testing.assert_close(*gradients)
+
+
+def test_padding_of_an_empty_axis():
+    model = Net(lambda m, x: m.a(F.pad(x, (2, 2))), a=nn.Conv1d(4, 4, 3))
+    assert check(model, maps(2, 4, 0)) == {"convolution": 1}
+
+
 def test_in_place_arithmetic_keeps_its_type():
     def function(m, x):
         y = m.norm(x).float()

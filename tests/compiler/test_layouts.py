@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled_models import Net, assert_equal, block, check, conv, maps, twins
+from compiled_models import Net, assert_equal, block, check, conv, loss_of, maps, twins
 from torch import nn
 
 from tileconv._compiler import strides
@@ -52,6 +52,40 @@ def test_what_notices_strides_gets_eagers():
     check(Net(function, a=block()))
 
 
+def norm_that_stays_torchs(x):
+    mean = x.new_zeros(4)
+    result = F.instance_norm(x, mean, x.new_ones(4))
+    mean.zero_()
+    return result
+
+
+@pytest.mark.parametrize("sizes", [(1, 4, 70, 70), (1, 4, 4, 6, 6)])
+def test_operations_whose_kernels_differ_between_the_layouts(sizes):
+    functions = [
+        lambda x: F.interpolate(x, scale_factor=1.01),
+        lambda x: F.interpolate(x, scale_factor=[2.2] * (x.dim() - 2)),
+        lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2),
+        lambda x: F.instance_norm(x, eps=0.0),  # Our operator hands this to torch.
+        norm_that_stays_torchs,
+        lambda x: torch.split(tensor=x, split_size_or_sections=4, dim=1)[0].view(-1).view_as(x),
+    ]
+    layer = (nn.Conv2d if len(sizes) == 4 else nn.Conv3d)(4, 4, 1)
+    model = Net(lambda m, x: [m.a(f(m.a(m.a(x)))) for f in functions], a=layer)
+    counts = check(model, maps(*sizes))
+    assert counts["convolution"] + counts["_norm_convolution"] == 3 * len(functions)
+    assert "_norm" not in counts
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4), nn.BatchNorm2d(4), nn.GroupNorm(2, 4)])
+def test_second_derivatives_of_a_norm_on_a_single_sample(norm):
+    model = Net(lambda m, x: m.a(m.norm(m.a(x)) + x), a=conv(), norm=norm)
+    input, results = maps(1, 4, 6, 5).requires_grad_(), []
+    for twin in twins(model):
+        (first,) = torch.autograd.grad(loss_of([twin(input)]), input, create_graph=True)
+        results.append([first, *torch.autograd.grad(first.square().sum(), twin.a.weight)])
+    assert_equal(*results)
+
+
 def test_a_norm_of_a_transposed_tensor_has_eagers_strides():
     def function(m, x):
         y = m.norm(x.transpose(2, 3)).relu_()
@@ -80,10 +114,12 @@ def test_a_returned_feature_map_lies_on_the_way_to_the_loss():
     assert_equal(*(torch.autograd.grad(loss, features) for features, loss in results))
 
 
-def test_the_gradient_behind_a_mean_is_dense_where_it_can_be_seen():
+@pytest.mark.parametrize("between", [lambda y, z: y, lambda y, z: y + z, lambda y, z: y.clone()])
+def test_the_gradient_behind_a_mean_is_dense_where_it_can_be_seen(between):
     def forward(self, x):
         features = self.a(x)
-        return features, F.adaptive_avg_pool2d(features, 1).sum() + x.mean((2, 3)).sum()
+        pooled = F.adaptive_avg_pool2d(between(features, self.a(x)), 1)
+        return features, pooled.sum() + x.mean((2, 3)).sum()
 
     strides = []
     for model in twins(Net(forward, a=conv())):

@@ -81,15 +81,20 @@ at::Tensor torch_norm(const at::Tensor& input, const NormParameters& parameters,
                       const NormSettings& settings) {
   const auto& [weight, bias, mean, variance] = parameters;
   const bool cudnn = at::globalContext().userEnabledCuDNN();
+  const bool on_cpu = input.is_cpu() && input.layout() == at::kStrided && !input.is_nested();
   if (settings.kind == NormKind::group) {
     // On channels-last, torch's CPU kernel loses digits, and its forward mode fails.
-    const bool reorders = input.is_cpu() && input.layout() == at::kStrided;
-    return at::group_norm(reorders ? input.contiguous() : input, settings.groups, weight, bias,
+    return at::group_norm(on_cpu ? input.contiguous() : input, settings.groups, weight, bias,
                           settings.eps, cudnn);
   }
+  // With one sample, torch's CPU backward can mistake a channels-last tensor for a contiguous one.
+  // The flat view makes the gradient contiguous too.
+  const bool reorders = on_cpu && input.dim() > 0 && input.sym_size(0).maybe_as_int() == 1;
   const auto norm = settings.kind == NormKind::batch ? at::batch_norm : at::instance_norm;
-  return norm(input, weight, bias, mean, variance, settings.use_input_stats, settings.momentum,
-              settings.eps, cudnn);
+  const at::Tensor result =
+      norm(reorders ? input.contiguous() : input, weight, bias, mean, variance,
+           settings.use_input_stats, settings.momentum, settings.eps, cudnn);
+  return reorders ? result.flatten().view_symint(result.sym_sizes()) : result;
 }
 
 at::Tensor torch_activate(at::Tensor input, const at::Tensor& scale, const at::Tensor& residual,

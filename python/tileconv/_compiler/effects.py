@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from tileconv import _torch_internals as internals
 from tileconv._compiler.nodes import (
@@ -21,6 +21,7 @@ from tileconv._compiler.nodes import (
     is_tensor,
     name_of,
     names,
+    nodes_in,
     operands,
     returns,
 )
@@ -141,6 +142,12 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     """The operands that it may change. A norm's running statistics are not counted."""
     if node.op == "output":
         return []
+    # These leave no trace in the version of an example. The first is `tensor.data = ...`.
+    name = name_of(node)
+    if node.target is Tensor.set_ or (name.startswith("_foreach") and name.endswith("_")):
+        return nodes_in(node.args[:1])
+    if name in ("embedding", "embedding_bag") and argument(node, 3, "max_norm") not in (None, -1):
+        return list(filter(is_tensor, nodes_in(argument(node, 1, "weight"))))
     if kind_of(node) is Kind.OPAQUE:
         tensors = filter(is_tensor, operands(node))
         return [t for t in tensors if any(map(internals.was_ever_written, all_examples(t)))]
@@ -169,10 +176,13 @@ def owners(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     for node in graph.nodes:
         kind = kind_of(node)
         source: Any = None
-        if kind in (Kind.VIEW, Kind.IN_PLACE):
+        if kind in (Kind.VIEW, Kind.IN_PLACE) or is_idle_dropout(node):
             source = first_operand(node)
+            # Each of several results may be a view of another operand.
+            if isinstance(source, fx.Node) and not is_tensor(source):
+                source = _aliased(node, operands(source)) or source
         elif kind in (Kind.STRIDED, Kind.OPAQUE):
-            source = next((input for input in operands(node) if _aliases(node, input)), None)
+            source = _aliased(node, operands(node))
         owner[node] = owner.get(source, node)
     return owner
 
@@ -181,8 +191,9 @@ def written_memory(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.No
     return {owners[target] for node in graph.nodes for target in written_by(node)}
 
 
-def _aliases(node: fx.Node, input: fx.Node) -> bool:
-    results = filter(internals.is_ordinary_fake, internals.leaves(example(node)))
-    return is_ordinary(input) and any(
-        internals.share_memory(result, e) for result in results for e in all_examples(input)
-    )
+def _aliased(node: fx.Node, candidates: list[fx.Node]) -> fx.Node | None:
+    results = list(filter(internals.is_ordinary_fake, internals.leaves(example(node))))
+    for other in filter(is_ordinary, candidates):
+        if any(internals.share_memory(r, e) for r in results for e in all_examples(other)):
+            return other
+    return None

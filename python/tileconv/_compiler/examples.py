@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, fx
 
 from tileconv import _torch_internals as internals
+from tileconv._compiler import effects
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     CHANNELS_LAST,
     evaluate,
     example,
+    first_operand,
     is_cpu_float,
     is_ordinary,
     name_of,
@@ -43,12 +45,24 @@ def _correct_strides(graph: fx.Graph) -> None:
         changed.add(node)
 
 
+def _changes_a_result_unseen(graph: fx.Graph) -> bool:
+    """Such a write reaches what autograd has saved, and we save other tensors than eager code."""
+    uses = [first_operand(node) for node in graph.nodes if internals.reads_or_sets_data(node)]
+    if not uses:
+        return False
+    owners = effects.owners(graph)
+    changed = effects.written_memory(graph, owners).intersection(map(owners.get, uses))
+    return any(owner.op != "placeholder" for owner in changed)
+
+
 def why_untrusted(graph: fx.Graph) -> str | None:
     """Corrects what it can. If it returns a reason, the graph must not be rewritten."""
     if any(name_of(node) in _RESHAPING_IN_PLACE for node in graph.nodes):
         return "its graph reshapes a tensor in place"  # An example shows it as it was last.
     if any(map(internals.belongs_to_torch_func, graph.nodes)):
         return "its graph uses torch.func"
+    if _changes_a_result_unseen(graph):
+        return "its graph changes a result through `.data`"
     try:
         with internals.as_dynamo_runs_fakes():
             _correct_strides(graph)

@@ -116,6 +116,8 @@ class Fuser:
         # The convolution now saves the source, and no longer a copy of it.
         if self.owners[source] in self._may_change or not self.can_delay(pad, node):
             return False
+        if 0 in shape_of(source)[-rank:]:  # No convolution takes an empty axis.
+            return False
         arguments = keywords(node) | {"input": source}
         if all(type(amount) is int and amount >= 0 for amount in amounts):
             pairs = own if len(own) > rank else [amount for amount in own for _ in range(2)]

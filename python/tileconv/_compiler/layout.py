@@ -13,13 +13,16 @@ from tileconv import _torch_internals as internals
 from tileconv._compiler import effects, strides
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
+    ACTIVATE,
     ADAPTIVE_AVG_POOL,
     CONVOLUTION,
     FROZEN_CONVOLUTIONS,
     MEAN,
+    NORM,
     NORM_CONVOLUTION,
     OTHER_STRIDES,
     PADDED_CONVOLUTION,
+    argument,
     example,
     first_operand,
     insert_call,
@@ -30,8 +33,6 @@ from tileconv._compiler.nodes import (
 )
 
 _BLIND = Kind.NUMBER, Kind.FRESH, Kind.VIEW, Kind.IN_PLACE
-# torch's backward crashes on a channels-last input that needs no gradient.
-_UNSAFE_CHANNELS_LAST = {"group_norm"}
 _REORDERING = "permute", "transpose", "movedim"
 
 
@@ -46,17 +47,38 @@ def _is_convolution(node: fx.Node) -> bool:
     return node.target in (CONVOLUTION, NORM_CONVOLUTION, PADDED_CONVOLUTION)
 
 
+def _minds_layout(node: fx.Node) -> bool:
+    """Whether strides matter to torch's CPU kernel, although they should not."""
+    name = name_of(node)
+    if name == "interpolate":  # Its two kernels pick different pixels.
+        factors = internals.leaves(argument(node, 2, "scale_factor") or 1)
+        is_fractional = any(isinstance(factor, fx.Node) or factor % 1 for factor in factors)
+        return is_fractional and argument(node, 3, "mode", "nearest") == "nearest"
+    if name in ("pixel_shuffle", "pixel_unshuffle"):
+        return example(node).dim() == 5
+    # In channels-last, group norm's backward crashes if its input needs no gradient. That of the
+    # others can be wrong for a single sample.
+    return name in ("group_norm", "batch_norm", "instance_norm")
+
+
+def _given_its_gradient(node: fx.Node) -> list[fx.Node]:
+    """The maps among its operands that may get the result's gradient itself, or a view of it."""
+    if node.target in (ACTIVATE, NORM):
+        hands_on = node.kwargs["residual"] is not None and node.kwargs["activation"] == "none"
+    else:
+        hands_on = name_of(node) in ("add", "sub", "clone", "cat", "concat", "concatenate")
+    return [n for n in operands(node) if hands_on and example(n).dim() == example(node).dim()]
+
+
 class _Layouts:
     def __init__(self, graph: fx.Graph) -> None:
         self.nodes = list(graph.nodes)
         self.kinds = {node: kind_of(node) for node in self.nodes}
         self.owners = effects.owners(graph)
-        self.pinned = {
-            self.owners[input]
-            for node in self.nodes
-            if self.kinds[node] not in _BLIND or name_of(node) in _UNSAFE_CHANNELS_LAST
-            for input in operands(node)
-        }
+        fussy = list(filter(_minds_layout, self.nodes))
+        seeing = [node for node in self.nodes if self.kinds[node] not in _BLIND] + fussy
+        self.pinned = {self.owners[input] for node in seeing for input in operands(node)}
+        self.pinned.update(fussy)  # So their gradients come in eager's order.
         self.reaches_convolution: set[fx.Node] = set()
         for node in reversed(self.nodes):
             if self.owners[node] not in self.pinned and any(
@@ -143,15 +165,18 @@ class _Layouts:
 def choose_layouts(graph: fx.Graph) -> None:
     layouts = _Layouts(graph)
     # Our mean's gradient is an expanded view, which a hook or a user's function could notice.
-    exposed = [
-        node
-        for node in graph.nodes
-        if node.target in (MEAN, ADAPTIVE_AVG_POOL)
-        and (
-            (owner := layouts.owners[first_operand(node)]) in layouts.pinned
+    seen: set[fx.Node] = set()
+    for node in graph.nodes:
+        owner = layouts.owners[node]
+        if (
+            owner in layouts.pinned
+            or owner in seen
             or layouts.kinds[owner] is not Kind.FRESH
-        )
-    ]
+            or not seen.isdisjoint(_given_its_gradient(node))
+        ):
+            seen.add(node)
+    means = [node for node in graph.nodes if node.target in (MEAN, ADAPTIVE_AVG_POOL)]
+    exposed = [node for node in means if first_operand(node) in seen]
     layouts.choose()
     for node in exposed:
         dense = insert_call(node, strides.with_dense_gradient, first_operand(node))

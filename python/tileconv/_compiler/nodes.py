@@ -137,7 +137,7 @@ def nodes_in(arguments: Any) -> list[fx.Node]:
 
 
 def first_operand(node: fx.Node) -> Any:
-    return node.args[0] if node.args else node.kwargs.get("input")
+    return node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("tensor"))
 
 
 def keywords(node: fx.Node) -> dict[str, Any]:

@@ -218,7 +218,15 @@ def _gelu(input: Any, approximate: str = "none") -> Call:
 
 def _unexpanded(operand: Any) -> Any:
     """Our operator broadcasts by itself, and then sums the gradient in a fixed order."""
-    return operand.args[0] if name_of(operand) in ("expand", "expand_as") else operand
+    if name_of(operand) not in ("expand", "expand_as"):
+        return operand
+    # Nobody may ask for the gradient of the expanded view, nor have made it in another grad mode.
+    users = operand.users
+    if any(name_of(user) not in ("add", "mul") for user in users) or any(
+        effects.kind_of(other) is Kind.OPAQUE for other in effects.between(operand, max(users))
+    ):
+        return operand
+    return operand.args[0]
 
 
 def _full_and_other(first: Any, second: Any) -> tuple[Any, Any]:

@@ -6,9 +6,21 @@ import torch
 from torch import Tensor, fx
 
 from tileconv import _torch_internals as internals
-from tileconv._compiler import effects
+from tileconv._compiler import effects, strides
 from tileconv._compiler.effects import Kind, kind_of
-from tileconv._compiler.nodes import evaluate, example, is_ordinary
+from tileconv._compiler.nodes import (
+    NORM,
+    OURS,
+    STAND_INS,
+    all_examples,
+    evaluate,
+    example,
+    is_ordinary,
+    name_of,
+    nodes_in,
+    operands,
+)
+from tileconv._freezing.source import storage_of
 
 VALUE = "tileconv_value"  # In the `meta` of a placeholder that is no input: what it is given.
 CHANGES = "tileconv_changes"  # This graph or another writes to it.
@@ -33,6 +45,21 @@ def add_constant(value: Tensor, beside: fx.Node) -> fx.Node:
     return node
 
 
+def _moved_statistics(node: fx.Node) -> list[fx.Node]:
+    """Also in eval mode, a model may tell a norm to update them."""
+    if node.target is NORM:
+        statistics = node.kwargs["running_mean"], node.kwargs["running_var"]
+        return nodes_in(statistics) if node.kwargs["use_input_stats"] else []
+    return operands(node)[1:] if name_of(node).endswith(("batch_norm", "instance_norm")) else []
+
+
+def changed_memory(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
+    changed = effects.written_memory(graph, owners)
+    changed |= {owners[tensor] for node in graph.nodes for tensor in _moved_statistics(node)}
+    storages = {storage_of(node.meta.get(VALUE)) for node in changed} - {None}
+    return changed | {node for node in graph.nodes if storage_of(node.meta.get(VALUE)) in storages}
+
+
 def _computed(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     """None if it draws random numbers."""
     before = torch.get_rng_state()
@@ -46,7 +73,7 @@ def _computed(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 def fold_constants(graph: fx.Graph) -> None:
     """Computes once what no input affects, such as a standardized weight."""
     owners = effects.owners(graph)
-    written = effects.written_memory(graph, owners)
+    written = changed_memory(graph, owners)
     for node in written:
         node.meta[CHANGES] = True
     values = {node: value_of(node) for node in graph.nodes if is_constant(node)}
@@ -64,9 +91,12 @@ def fold_constants(graph: fx.Graph) -> None:
             continue
         if (value := _computed(node, values)) is None:
             continue
+        if node.target in OURS and is_ordinary(node):  # A view may rely on eager's strides.
+            value = strides.in_order(value, strides.order_of(value.shape, example(node).stride()))
         values[node] = value
         if is_ordinary(node):
             constant = add_constant(value, node)
+            constant.meta[STAND_INS] = all_examples(node)
             values[constant], owners[constant] = value, constant
             node.replace_all_uses_with(constant)
             graph.erase_node(node)

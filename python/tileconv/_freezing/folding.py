@@ -136,6 +136,8 @@ class _Folder(Fuser):
         weight, bias = (value_of(keywords(layer)[name]) for name in ("weight", "bias"))
         bias = (0 if bias is None else bias) * scale + shift
         folded = {"weight": _scaled(weight, scale, layer), "bias": bias.to(weight.dtype)}
+        if not all(value.isfinite().all() for value in folded.values()):
+            return False  # Infinities of both signs would meet in the sums.
         nodes = {name: self._constant(value, node) for name, value in folded.items()}
         merge(layer, node, layer.target, keywords(layer) | nodes)
         return True

@@ -134,7 +134,7 @@ class FrozenGraph:
         placeholders = graph.find_nodes(op="placeholder")
         inputs = [node for node in placeholders if VALUE not in node.meta]
         owners = effects.owners(graph)
-        written = effects.written_memory(graph, owners)
+        written = constants.changed_memory(graph, owners)
         self._written = [node.meta[VALUE] for node in written if VALUE in node.meta]
         self.writes_inputs = not written.isdisjoint(inputs)
         self.sets_grad_mode = any(map(internals.sets_grad_mode, graph.nodes))

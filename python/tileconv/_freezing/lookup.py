@@ -100,7 +100,8 @@ class Graphs:
         """Also the tensors among the arguments: as they are, and as the graph takes them."""
         leaves, structure = internals.FREEZE.flatten(arguments)
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        leaves = [_checked_input(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        checked = {id(tensor): _checked_input(tensor) for tensor in given}  # One may come twice.
+        leaves = [checked.get(id(leaf), leaf) for leaf in leaves]
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         kind = structure, tuple(map(_kind_of, leaves))
         if torch.jit.is_tracing() or any(map(internals.is_fake, inputs)):
