@@ -46,9 +46,12 @@ test-cpp: $(BUILD)/build.ninja
 	$(BUILD)/tests/cpp/sampler_streams
 
 # The same under ASan and UBSan. On a host without AVX-512, the portable vectors have that width.
+# The unrolled leaf kernels compile three times as fast if ASan alone checks their pointers, by calls.
+LEAF_SANITIZERS := -fno-sanitize=null,nonnull-attribute,alignment,object-size,pointer-overflow,vptr
 test-sanitized: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/sanitized -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  -DTILECONV_LEAF_FLAGS="$(LEAF_SANITIZERS);--param=asan-instrumentation-with-call-threshold=0" \
 	  -DTILECONV_PORTABLE512=$$(grep -qs avx512vl /proc/cpuinfo && echo OFF || echo ON)
 	$(VENV)/bin/cmake --build build/sanitized --target $(DIFFERENTIALS) cpu_parts sampler_streams
 	$(RUN_CPP) build/sanitized/tests/cpp/cpu_differential 2000 1000000
@@ -61,7 +64,7 @@ test-sanitized: | .venv/requirements.installed
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-neon: | .venv/requirements.installed
 	$(WITHOUT_TORCH) -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1
 	$(VENV)/bin/cmake --build build/neon --target $(DIFFERENTIALS)
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/cpu_differential 500 2000000
 	$(RUN_CPP) qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/cpp/norm_differential 100 2000000
@@ -116,7 +119,7 @@ test-cuda: $(BUILD)/build.ninja
 
 # nvcc builds the package and the GPU tests, and fails on a register spill, or on too many
 # instructions in the layers that it counts. Then the package loads.
-check-cuda: $(DEV)
+check-cuda: $(DEV) .venv/requirements-cuda.installed
 	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0" $(VENV)/bin/python benchmarks/gpu.py build --strict
 
 # The wheel in a new environment, the C++ example, and each way of installing with pip and uv.

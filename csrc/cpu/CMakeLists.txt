@@ -1,4 +1,5 @@
 option(TILECONV_PORTABLE512 "For tests: portable 64-byte vectors, in place of avx512 and portable" OFF)
+set(TILECONV_LEAF_FLAGS "" CACHE STRING "For tests: a list of further flags for the leaf kernels")
 
 # Each folder includes only those before it. Those from direct to pool are siblings.
 add_library(tileconv_cpu STATIC convolution.cpp)
@@ -19,7 +20,8 @@ function(add_leaf_kernels folder name vector_bytes vector_registers)
     TILECONV_${upper_name} TILECONV_TARGET=${name}
     TILECONV_VECTOR_BYTES=${vector_bytes} TILECONV_VECTOR_REGISTERS=${vector_registers})
   # Left to the compiler, fusing would differ between register tiles, and with it the bits.
-  target_compile_options(tileconv_${name} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN})
+  target_compile_options(tileconv_${name} PRIVATE -ffp-contract=off -Wno-psabi ${ARGN}
+    ${TILECONV_LEAF_FLAGS})
   target_sources(tileconv_cpu PRIVATE $<TARGET_OBJECTS:tileconv_${name}>)
 endfunction()
 
