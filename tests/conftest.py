@@ -16,7 +16,7 @@ def skip_without_torchscript(*arguments, **keywords):
     pytest.skip("torch 2.16 and later can't make or load TorchScript")
 
 
-for name in "freeze", "load", "save", "script", "trace":
+for name in "freeze", "load", "optimize_for_inference", "save", "script", "trace":
     vars(torch.jit).setdefault(name, skip_without_torchscript)
 
 

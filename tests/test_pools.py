@@ -253,7 +253,7 @@ def test_what_our_kernels_do_not_take_is_torchs(call):
 def test_bad_arguments_get_torchs_errors(call):
     errors = []
     for function in both(*call):
-        with pytest.raises((RuntimeError, IndexError)) as caught:
+        with pytest.raises((RuntimeError, IndexError, ValueError)) as caught:
             function(torch.randn(2, 3, 5, 6))
         errors.append((caught.type, str(caught.value)))
     assert errors[0] == errors[1]

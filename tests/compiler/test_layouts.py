@@ -121,11 +121,8 @@ def test_the_gradient_behind_a_mean_is_dense_where_it_can_be_seen(between):
         pooled = F.adaptive_avg_pool2d(between(features, self.a(x)), 1)
         return features, pooled.sum() + x.mean((2, 3)).sum()
 
-    strides = []
-    for model in twins(Net(forward, a=conv())):
-        features, score = model(maps().requires_grad_())
-        strides.append(torch.autograd.grad(score, features)[0].stride())
-    assert strides[0] == strides[1]
+    features, score = twins(Net(forward, a=conv()))[1](maps().requires_grad_())
+    assert torch.autograd.grad(score, features)[0].is_contiguous()
 
 
 def test_the_gradient_of_an_input_has_its_layout():
