@@ -137,15 +137,17 @@ def test_graphs_for_changing_numbers_are_bounded():
 
 
 WARM_CALLS = """
-import resource, torch, tileconv
+import resource, statistics, torch, tileconv
 from torch import nn
 layers = [nn.Conv2d(3, 64, 3), nn.MaxPool2d(2, 1), nn.GroupNorm(4, 64), nn.Conv2d(64, 8, 3, 8)]
 input = torch.randn(3, 3, 256, 256)  # Maps of 50 MB, which glibc would map afresh each time.
 frozen = tileconv.freeze(nn.Sequential(*layers), input)
-for _ in range(4):
+faults = []
+for _ in range(9):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     frozen(input)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(statistics.median(faults))  # A thread touches its scratch in whichever call first needs it.
 """
 
 
