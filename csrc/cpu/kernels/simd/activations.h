@@ -26,7 +26,7 @@ struct Function<T, ActivationKind::relu, V> {
 template <class T, class V>
 struct Function<T, ActivationKind::relu6, V> {
   TILECONV_INLINE static V value(V z, T /*slope*/) { return at_most<T>(6, at_least<T>(0, z)); }
-  TILECONV_INLINE static V gate(V grad, V z, T /*slope*/) { return (z > 0) & (z < 6) ? grad : 0; }
+  TILECONV_INLINE static V gate(V grad, V z, T /*slope*/) { return ((z > 0) & (z < 6)) ? grad : 0; }
 };
 
 template <class T, class V>
@@ -81,7 +81,7 @@ struct Function<T, ActivationKind::hardsigmoid, V> {
   }
   // torch's sixth has single precision, in every type.
   TILECONV_INLINE static V gate(V grad, V z, T /*slope*/) {
-    return (z > -3) & (z < 3) ? grad * T{1.0F / 6} : 0;
+    return ((z > -3) & (z < 3)) ? grad * T{1.0F / 6} : 0;
   }
 };
 
