@@ -173,6 +173,7 @@ COMPILE = Feature(
     set_strategy="torch._dynamo.eval_frame:set_code_exec_strategy",
     skip="torch._dynamo.types:FrameAction.SKIP",
     strategy="torch._dynamo.types:FrameExecStrategy",
+    suggest_layout="torch._prims_common:suggest_memory_format",
 )
 FREEZE = Feature(
     "`freeze`",
@@ -331,6 +332,11 @@ def as_dynamo_runs_fakes() -> AbstractContextManager[None]:
 def hint(number: int | torch.SymInt) -> int | None:
     """Its value in the call that was captured, without a guard. None if it depends on data."""
     return number if isinstance(number, int) else number.node.hint
+
+
+def suggested_layout(tensor: Tensor) -> torch.memory_format:
+    """The one that most of torch's kernels give a result of this tensor."""
+    return COMPILE.suggest_layout(tensor)
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -94,6 +94,32 @@ def test_a_norm_of_a_transposed_tensor_has_eagers_strides():
     assert "_norm_convolution" in check(Net(function, a=block(), norm=nn.BatchNorm2d(4)))
 
 
+@pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_operations_whose_fakes_have_other_strides_than_their_kernels(rank, learns):
+    pool = getattr(F, f"max_pool{rank}d")
+    functions = [
+        lambda x: F.pad(x, (1, 1) * rank, "reflect"),
+        lambda x: F.pad(x, (1, 1) * rank, mode="replicate"),
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.interpolate(x, scale_factor=2, mode="nearest-exact"),
+        lambda x: x.roll(1, 2),
+        lambda x: x.roll(1),
+        lambda x: 2**x,
+        lambda x: pool(x, 2),
+    ]
+
+    def forward(self, *inputs):
+        results = [f(x.relu()) for x in inputs for f in functions]
+        return results, [F.dropout(self.a(y)) for y in results]  # The mask follows the strides.
+
+    input = maps(2, 4, *[4] * rank)
+    swapped = [input.movedim(1, to).contiguous().movedim(to, 1) for to in (-1, 0)]
+    model = Net(forward, a=getattr(nn, f"Conv{rank}d")(4, 4, 1))
+    with torch.set_grad_enabled(learns):
+        check(model, *swapped)
+
+
 def test_outputs_that_are_views_of_each_other_stay_so():
     def function(m, x):
         y = m.a(x)

@@ -8,6 +8,7 @@ from tileconv._compiler import effects
 from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     CHANNELS_LAST,
+    argument,
     evaluate,
     example,
     first_operand,
@@ -27,6 +28,24 @@ def _has_usual_layout(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=other)
 
 
+def _real_layout(node: fx.Node, fake: Tensor) -> torch.memory_format | None:
+    """That of torch's CPU kernel, for the operations whose fakes may have another."""
+    name, input = name_of(node), example(first_operand(node))
+    if (
+        (name == "batch_norm" and not _has_usual_layout(fake))
+        or (name == "max_pool1d" and not example(node).requires_grad)
+        or (name == "pow" and not isinstance(input, Tensor))
+    ):
+        return torch.contiguous_format
+    if (
+        (name == "pad" and argument(node, 2, "mode") in ("reflect", "replicate"))
+        or (name == "interpolate" and "nearest" in argument(node, 3, "mode", "nearest"))
+        or (name == "roll" and argument(node, 2, "dims") not in (None, (), []))
+    ):
+        return internals.suggested_layout(input)
+    return None
+
+
 def _correct_strides(graph: fx.Graph) -> None:
     changed: set[fx.Node] = set()
     for node in graph.nodes:
@@ -34,9 +53,8 @@ def _correct_strides(graph: fx.Graph) -> None:
         kind = kind_of(node)
         if changed.intersection(node.all_input_nodes) and kind not in (Kind.OPAQUE, Kind.NUMBER):
             after = evaluate(node, example)
-        # Its fake keeps any order of the axes, and its CPU kernel only two.
-        if name_of(node) == "batch_norm" and is_cpu_float(node) and not _has_usual_layout(after):
-            after = after.contiguous()
+        if is_cpu_float(node) and (layout := _real_layout(node, after)) is not None:
+            after = after.contiguous(memory_format=layout)
         if is_ordinary(node) and after.dtype != before.dtype:
             raise RuntimeError("autocast changes inside the graph")
         if after is before or (kind is Kind.FRESH and str(after.stride()) == str(before.stride())):
