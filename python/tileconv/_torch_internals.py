@@ -6,8 +6,9 @@ torch may move such a name in any release, so none is looked up before its featu
 import inspect
 import logging
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -203,6 +204,11 @@ def forget_convolution_kernels() -> None:
         operator._dispatch_cache.clear()
 
 
+# On 2.11 all threads share Dynamo's settings, and a switch that it flips around a whole graph.
+# Calls that overlapped would restore each other's, and later graphs would silently be skipped.
+_DYNAMO_TURN = threading.RLock() if torch.__version__ < "2.12" else nullcontext()
+
+
 @contextmanager
 def dynamo_settings(
     graph_limit: int, suppress_errors: bool, into_torch: bool = False
@@ -217,14 +223,15 @@ def dynamo_settings(
     }
     if into_torch:  # Dynamo then also follows calls of torch's own Python functions.
         wanted["dont_skip_tracing"] = True
-    before = {name: getattr(config, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(config, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
+    with _DYNAMO_TURN:
+        before = {name: getattr(config, name) for name in wanted}
+        try:
+            for name, value in wanted.items():
+                setattr(config, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(config, name, value)
 
 
 @contextmanager

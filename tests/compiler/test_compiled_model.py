@@ -257,11 +257,17 @@ def test_each_device_of_this_host(device):
     assert_equal(compiled(input), stock(input), 1e-4)
 
 
-def test_several_threads_may_call_it():
+def test_several_threads_may_call_it_and_leave_dynamo_as_it_was():
+    def in_pieces(self, x):
+        torch._dynamo.graph_break()
+        return self.a(x)
+
     stock, compiled = twins(block().eval())
-    inputs = [maps() for _ in range(4)]
+    inputs, limit = [maps() for _ in range(4)], torch._dynamo.config.recompile_limit
     with ThreadPoolExecutor(4) as pool:
         assert_equal(list(pool.map(compiled, inputs)), list(map(stock, inputs)))
+    assert torch._dynamo.config.recompile_limit == limit
+    assert "_norm_convolution" in check(Net(in_pieces, a=block()))
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
