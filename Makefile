@@ -29,8 +29,15 @@ bench: build
 build: $(BUILD)/build.ninja | .venv/requirements.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 
-# All that is quick. The CUDA emulator's fibers need Linux.
-test: test-python test-cpp $(if $(filter Linux,$(shell uname)),test-cuda)
+# All that is quick. pytest mostly uses one core, so the C++ tests run beside it, and report last.
+test: $(DEV) $(TOOLS) build
+	$(RUN_CPP) $(MAKE) -j2 --old-file=build test-python build/cpp_tests.log
+	cat build/cpp_tests.log
+
+# The CUDA emulator's fibers need Linux.
+.PHONY: build/cpp_tests.log
+build/cpp_tests.log:
+	$(MAKE) -j1 test-cpp $(if $(filter Linux,$(shell uname)),test-cuda) >$@ 2>&1 || { cat $@; false; }
 
 test-python: $(DEV) $(TOOLS) build
 	$(VENV)/bin/python -m pytest $(ARGS)
