@@ -38,6 +38,15 @@ def block(norm=None):
     return nn.Sequential(conv(), norm or nn.BatchNorm2d(4), nn.ReLU(inplace=True), conv())
 
 
+def layers():
+    return {"a": conv(), "b": conv(), "norm": nn.BatchNorm2d(4)}
+
+
+def iadd(y, x):
+    y += x
+    return y
+
+
 def classifier():
     return nn.Sequential(
         *block(),
