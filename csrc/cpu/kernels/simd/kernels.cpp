@@ -25,7 +25,15 @@ template <class T>
 void multiply_steps(const Product& product, bool slides) {
   if (slides)
     return multiply_sliding_window<T>(product, std::make_integer_sequence<int, kMostSlidingRows>{});
-  (product.a_has_lanes ? multiply_block<T, true> : multiply_block<T, false>)(product);
+  if (product.a_has_lanes) return multiply_block<T, true>(product);
+  if constexpr (kIsSingle<T>) {
+    constexpr Index kLeastSums = 4 * kTileRows * kTileColumns;  // To be worth a look at the steps.
+    const Index advance =
+        product.row_count * product.column_count < kLeastSums ? 0 : even_advance<T>(product);
+    if (advance == 1) return multiply_block<T, false, 1>(product);
+    if (advance == kLanes<T>) return multiply_block<T, false, kLanes<T>>(product);
+  }
+  multiply_block<T, false>(product);
 }
 
 // The pieces of steps hold whole runs, or lie within one.

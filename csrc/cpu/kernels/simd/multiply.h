@@ -63,12 +63,43 @@ TILECONV_INLINE void prefetch_lines(Prefetch* prefetch, Index due) {
   runs->next = line;
 }
 
-// Requests the lines that are due in the next `fmas`.
-TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
-  if (has_work(prefetch)) prefetch_lines(prefetch, prefetch->rate * fmas / kPrefetchPeriod + 1);
+TILECONV_INLINE Index lines_due(const Prefetch* prefetch, Index fmas) {
+  return prefetch->rate * fmas / kPrefetchPeriod + 1;
 }
 
-template <class T, bool kLanesInA, int kRows, int kColumns>
+// Requests the lines that are due in the next `fmas`.
+TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
+  if (has_work(prefetch)) prefetch_lines(prefetch, lines_due(prefetch, fmas));
+}
+
+// The tiles that take most of the time. Unrolling the others too would double the compile time.
+template <class T>
+constexpr bool is_unrolled(Index rows, Index columns) {
+  return sizeof(T) == sizeof(float) && columns <= rows &&
+         rows * columns >= (kTileRows - 1) * kTileColumns;
+}
+
+// Most steps come in fours that advance a vector in b, and the same number of elements in a. Those
+// need one entry of the table. Instructions count where the core's other thread decodes half.
+inline constexpr int kEvenSteps = 4;
+
+// That number, if it is 1 or a vector. Otherwise 0.
+template <class T>
+TILECONV_INLINE Index even_advance(const Product& product) {
+  if (product.step_count < kEvenSteps) return 0;
+  const Step* const end = product.steps + product.step_count / kEvenSteps * kEvenSteps;
+  const Index advance = product.steps[1].a - product.steps[0].a;
+  if (advance != 1 && advance != kLanes<T>) return 0;
+  for (const Step* step = product.steps; step != end; step += kEvenSteps) {
+    Index differs = 0;
+    for (int i = 1; i < kEvenSteps; ++i)
+      differs |= (step[i].a - step->a - i * advance) | (step[i].b - step->b - i * kLanes<T>);
+    if (differs != 0) return 0;
+  }
+  return advance;
+}
+
+template <class T, bool kLanesInA, int kAdvance, int kRows, int kColumns>
 TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Index first_column) {
   using V = Vector<T>;
   const Line* rows = product.rows + first_row;
@@ -87,6 +118,25 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
   }
 
   const auto load_a = [](const T* from) { return kLanesInA ? load(from) : splat(*from); };
+  [[maybe_unused]] const auto take_even_steps = [&](const Step at) __attribute__((always_inline)) {
+    const T* passing_b[kColumns];
+    TILECONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) passing_b[j] = pinned(b[j] + at.b);
+    Index in_a = at.a;
+    TILECONV_UNROLL
+    for (int i = 0; i < kEvenSteps; ++i) {
+      asm volatile("" : "+r"(in_a));  // Or GCC would add it to each row's pointer.
+      V held[kColumns];
+      TILECONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) held[j] = load(passing_b[j] + i * kLanes<T>);
+      TILECONV_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const V passing = splat(a[r][in_a + i * kAdvance]);
+        TILECONV_UNROLL
+        for (int j = 0; j < kColumns; ++j) accumulate(sums[r][j], passing, held[j]);
+      }
+    }
+  };
   const auto take_step = [&](const Step at) __attribute__((always_inline)) {
     if constexpr (kColumns <= kRows) {
       V held[kColumns];
@@ -112,14 +162,24 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
   };
   const Step* step = product.steps;
   const Step* const end = step + product.step_count;
-  while (step != end) {
-    const Step* pause = end;
+  constexpr int kTogether = kAdvance == 0 ? 1 : kEvenSteps;
+  const Step* const even_end = step + (product.step_count & -kTogether);
+  while (step != even_end) {
+    const Step* pause = even_end;
     if (has_work(product.prefetch)) {
-      pause = step + smaller(end - step, kStepsBetweenPrefetches);
+      pause = step + smaller(even_end - step, kStepsBetweenPrefetches * (kAdvance == 0 ? 1 : 2));
       prefetch_ahead(product.prefetch, (pause - step) * kRows * kColumns);
     }
-    for (; step != pause; ++step) take_step(*step);
+    for (; step != pause; step += kTogether) {
+      if constexpr (kAdvance == 0) {
+        take_step(*step);
+      } else {
+        take_even_steps(*step);
+      }
+    }
   }
+  TILECONV_ROLLED
+  for (; kTogether > 1 && step != end; ++step) take_step(*step);
 
   // Keeps the compiler from computing the addresses of c early, and spilling them round the loop.
   asm volatile("" ::: "memory");
@@ -159,31 +219,32 @@ struct Panel {
 };
 
 // A call for each tile would take as long as several steps.
-template <class T, bool kLanesInA, int kRows, int kColumns>
+template <class T, bool kLanesInA, int kAdvance, int kRows, int kColumns>
 void multiply_panel(const Product& given, const Panel& given_panel) {
   const Product product = given;  // Stores could alias the originals.
   const Panel panel = given_panel;
   for (Index r = panel.first_row; r < panel.end_row; r += kRows) {
     for (Index j = panel.first_column; j < panel.end_column; j += kColumns) {
-      multiply_tile<T, kLanesInA, kRows, kColumns>(product, r, j);
+      multiply_tile<T, kLanesInA, kAdvance, kRows, kColumns>(product, r, j);
     }
   }
 }
 
 using PanelKernel = void (*)(const Product&, const Panel&);
 
-template <class T, bool kLanesInA, int kRows, int kColumns>
+template <class T, bool kLanesInA, int kAdvance, int kRows, int kColumns>
 constexpr PanelKernel panel_kernel_or_null() {
   if constexpr (tile_fits(kRows, kColumns) && (!kLanesInA || kColumns <= kTileColumns)) {
-    return multiply_panel<T, kLanesInA, kRows, kColumns>;
+    return multiply_panel < T, kLanesInA, is_unrolled<T>(kRows, kColumns) ? kAdvance : 0, kRows,
+           kColumns > ;
   }
   return nullptr;
 }
 
-template <class T, bool kLanesInA, int... kIndex>
+template <class T, bool kLanesInA, int kAdvance, int... kIndex>
 PanelKernel panel_kernel(Index rows, Index columns, std::integer_sequence<int, kIndex...> /*all*/) {
   static constexpr PanelKernel kTable[] = {
-      panel_kernel_or_null<T, kLanesInA, kIndex / kMaxTileSide + 1,
+      panel_kernel_or_null<T, kLanesInA, kAdvance, kIndex / kMaxTileSide + 1,
                            kIndex % kMaxTileSide + 1>()...};
   return kTable[(rows - 1) * kMaxTileSide + columns - 1];
 }
@@ -206,7 +267,7 @@ struct EvenPieces {
   }
 };
 
-template <class T, bool kLanesInA>
+template <class T, bool kLanesInA, int kAdvance = 0>
 void multiply_block(const Product& product) {
   const Index row_count = product.row_count;
   const Index column_count = product.column_count;
@@ -224,8 +285,8 @@ void multiply_block(const Product& product) {
     for (Index r = 0, end_row = 0; r < row_count; r = end_row) {
       end_row = rows.end_of_equals(r, row_count);
       constexpr std::make_integer_sequence<int, kMaxTileSide * kMaxTileSide> kAll;
-      panel_kernel<T, kLanesInA>(rows.at(r), columns.at(j), kAll)(product,
-                                                                  {r, end_row, j, end_column});
+      panel_kernel<T, kLanesInA, kAdvance>(rows.at(r), columns.at(j), kAll)(
+          product, {r, end_row, j, end_column});
     }
   }
 }

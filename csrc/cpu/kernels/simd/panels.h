@@ -14,17 +14,18 @@ constexpr int panel_rows_beside(int columns) {
   return static_cast<int>(smaller(8, (kVectorRegisters - 1 - columns) / columns));
 }
 
-// Takes the lines that are due in the next `fmas` off the queue, as far as they follow each other,
-// and returns the first. They are at most `most`, and what more is due is requested at once.
-TILECONV_INLINE std::uintptr_t take_lines(Prefetch* prefetch, Index fmas, Index most,
-                                          Index& lines) {
+// Takes `due` lines off the queue. A burst would stall the FMAs, so as far as they follow each
+// other, `paced` of them are left to the caller. Returns the first of those, or else `harmless`.
+TILECONV_INLINE const char* take_lines(Prefetch* prefetch, Index due, Index paced,
+                                       const void* harmless) {
+  if (!has_work(prefetch)) return static_cast<const char*>(harmless);
   ByteRuns& run = *prefetch->next;
   const std::uintptr_t first = run.next;
-  const Index due = prefetch->rate * fmas / kPrefetchPeriod + 1;
-  lines = smaller(smaller(due, most), static_cast<Index>(run.end - 1 - first) / kCacheLine);
-  run.next += lines * kCacheLine;
-  if (lines < due) prefetch_lines(prefetch, due - lines);
-  return first;
+  const bool follow = first + paced * kCacheLine < run.end;
+  if (follow) run.next += paced * kCacheLine;
+  if (!follow || due > paced) prefetch_lines(prefetch, follow ? due - paced : due);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
+  return static_cast<const char*>(follow ? reinterpret_cast<const void*>(first) : harmless);
 }
 
 // The operands of the following product. Each step requests the line that lies `pace` bytes on,
@@ -45,25 +46,51 @@ struct Ahead {
   }
 };
 
-// Runs `tiles` register tiles, one below the other.
-template <class T, int kRows, int kColumns>
-void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index tiles, Index column,
-                          Index steps, Ahead& next) {
+inline constexpr Index kSlowPace = kCacheLine / kEvenSteps;
+
+// How a tile finds its steps. Each way gives the same sums.
+enum class Walk : std::uint8_t {
+  any,
+  listed,  // It takes kEvenSteps at a time, as those below do.
+  one_run,
+  dense,        // One run of neighbours in a.
+  dense_paced,  // And kEvenSteps of them request just one line.
+};
+
+// Some register tiles, one below the other.
+struct PanelTiles {
+  const Line* rows;
+  Index count, column, steps;
+  const Step* listed;  // Optional. Short runs are faster as one list.
+};
+
+// A tile may have just a few dozen steps, so all that can be is worked out before the first.
+template <class T, int kRows, int kColumns, Walk kWalk>
+void multiply_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, Ahead& next) {
   using V = Vector<T>;
-  const Index a_step = product.a_step;
-  const Index b_step = product.b_step, pace = next.pace;
+  constexpr bool kOneRun = kWalk != Walk::any, kDense = kWalk >= Walk::dense;
+  constexpr int kTogether = kOneRun ? kEvenSteps : 1;
+  constexpr int kLinesAhead = kColumns == 1 ? 0 : (kWalk == Walk::dense_paced ? 1 : kTogether);
+  const Index a_step = product.a_step, b_step = product.b_step;
+  const Index column = tiles.column, steps = tiles.steps, pace = kTogether * next.pace;
   const auto fetch = [](const V& /*sum*/, const T* at) { __builtin_prefetch(at); };
   const auto add = [](V& sum, const T* at) { sum += load(at); };
-  for (; tiles > 0; --tiles, rows += kRows) {
-    // The first steps each request a line of the queue, since a burst would stall the FMAs.
-    Index lines = 0;
-    std::uintptr_t line = 0;
-    if (has_work(product.prefetch)) {
-      line = take_lines(product.prefetch, steps * kRows * kColumns, product.runs->count, lines);
-    }
+  const T* const first_b = static_cast<const T*>(product.b) + column;
+  const StepRun* const runs = product.runs;
+  const StepRun only_run = kDense || kWalk == Walk::one_run ? *runs : StepRun{0, 0, steps};
+  const Index run_count = kOneRun ? 1 : product.run_count;
+  const Index due =
+      has_work(product.prefetch) ? lines_due(product.prefetch, steps * kRows * kColumns) : 0;
+  const auto rounds = static_cast<int>(steps / kTogether);
+  const Index paced = smaller(due, rounds);
+  const Index line_pace = paced == 0 ? 0 : static_cast<int>(paced * kCacheLine - 1) / rounds + 1;
+  for (const Line *rows = tiles.rows, *end = rows + tiles.count * kRows; rows != end;
+       rows += kRows) {
     const char* ahead = next.take(steps);
-    const T* a[kRows];
-    V sums[kRows * kColumns] = {};
+    const char* line = take_lines(product.prefetch, due, paced, first_b);
+    V sums[kRows * kColumns];
+    TILECONV_UNROLL
+    for (int i = 0; i < kRows * kColumns; ++i) sums[i] = V{};  // An initializer becomes a memset.
     const auto for_each_sum = [&](auto* first, auto visit) TILECONV_INLINED {
       TILECONV_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -72,42 +99,53 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
         for (int j = 0; j < kColumns; ++j) visit(sums[r * kColumns + j], row + j * kLanes<T>);
       }
     };
-    TILECONV_UNROLL
-    for (int r = 0; r < kRows; ++r) a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
     if (product.start == Start::previous || product.finish != nullptr)
       for_each_sum(static_cast<T*>(product.c) + column, fetch);
     if (product.finish != nullptr && product.finish->residual != nullptr)
       for_each_sum(static_cast<const T*>(product.finish->residual) + column, fetch);
-    for (const StepRun* run = product.runs; run != product.runs + product.run_count; ++run) {
-      const T* b = static_cast<const T*>(product.b) + run->b + column;
-      const T* const end = b + run->count * b_step;
-      Index at = run->a;
-      const auto take_step = [&]() __attribute__((always_inline)) {
-        asm("" : "+r"(at));  // Or GCC would step each row's pointer.
-        if constexpr (kColumns > 1) {
-          __builtin_prefetch(ahead, 0, 2);
-          ahead += pace;
+    const T* a[kRows];
+    TILECONV_UNROLL
+    for (int r = 0; r < kRows; ++r) a[r] = pinned(static_cast<const T*>(product.a) + rows[r].in);
+    for (Index number = 0; number < run_count; ++number) {
+      const StepRun run = kOneRun ? only_run : runs[number];
+      const T* b = first_b + run.b;
+      Index at = run.a;
+      const Step* listed = tiles.listed;
+      // A dense walk leaves `at` behind by `later`.
+      const auto take_step = [&](int later) __attribute__((always_inline)) {
+        if constexpr (kWalk == Walk::listed) {
+          at = listed->a;
+          b = first_b + (listed++)->b;
         }
+        asm volatile("" : "+r"(at), "+r"(b));  // Or GCC would step each row's pointer.
         V held[kColumns];
         TILECONV_UNROLL
-        for (int j = 0; j < kColumns; ++j) held[j] = loaded_once<kRows>(load(b + j * kLanes<T>));
+        for (int j = 0; j < kColumns; ++j) held[j] = load(b + j * kLanes<T>);
         TILECONV_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          // Also for one column: an FMA with an indexed operand is slower than the two apart.
-          const V passing = loaded_once<2>(splat(a[r][at]));
+          const V passing = splat(a[r][at + (kDense ? later : 0)]);
           TILECONV_UNROLL
-          for (int j = 0; j < kColumns; ++j)
-            sums[r * kColumns + j] = fma(passing, held[j], sums[r * kColumns + j]);
+          for (int j = 0; j < kColumns; ++j) accumulate(sums[r * kColumns + j], passing, held[j]);
         }
         b += b_step;
-        at += a_step;
+        if (!kDense) at += a_step;
       };
-      for (; lines > 0; --lines, line += kCacheLine) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-        take_step();
+      for (auto left = static_cast<std::uint64_t>(run.count) / kTogether; left > 0; --left) {
+        __builtin_prefetch(line, 0, 2);
+        TILECONV_UNROLL
+        for (int i = 0; i < kTogether; ++i) {
+          if (i < kLinesAhead) __builtin_prefetch(ahead + i * kCacheLine, 0, 2);
+          take_step(i);
+        }
+        if (kDense) at += kTogether;
+        ahead += pace;
+        line += line_pace;
       }
-      while (b != end) take_step();
+      TILECONV_ROLLED
+      for (Index left = run.count & (kTogether - 1); left > 0; --left) {
+        take_step(0);
+        if (kDense) ++at;
+      }
     }
     asm volatile("" ::: "memory");  // As in multiply_tile.
     T* const c = static_cast<T*>(product.c) + column;
@@ -124,39 +162,60 @@ void multiply_panel_tiles(const PanelProduct& product, const Line* rows, Index t
   }
 }
 
+template <class T, int kRows, int kColumns>
+void walk_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, Ahead& next) {
+  if constexpr (is_unrolled<T>(kRows, kColumns)) {
+    const bool dense = product.a_step == 1 && product.run_count == 1;
+    if (dense && next.pace <= kSlowPace)
+      return multiply_panel_tiles<T, kRows, kColumns, Walk::dense_paced>(product, tiles, next);
+    if (dense) return multiply_panel_tiles<T, kRows, kColumns, Walk::dense>(product, tiles, next);
+    if (tiles.listed != nullptr)
+      return multiply_panel_tiles<T, kRows, kColumns, Walk::listed>(product, tiles, next);
+    if (product.run_count == 1)
+      return multiply_panel_tiles<T, kRows, kColumns, Walk::one_run>(product, tiles, next);
+  }
+  multiply_panel_tiles<T, kRows, kColumns, Walk::any>(product, tiles, next);
+}
+
+// `tiles` gives the column and the steps.
 template <class T, int kColumns, int... kRowsLessOne>
-void multiply_panel(const PanelProduct& product, Index column, Index steps, const void* next,
+void multiply_panel(const PanelProduct& product, PanelTiles tiles, const void* next,
                     std::integer_sequence<int, kRowsLessOne...> /*all*/) {
-  static constexpr decltype(&multiply_panel_tiles<T, 1, 1>) kTable[] = {
-      multiply_panel_tiles<T, kRowsLessOne + 1, kColumns>...};
+  static constexpr decltype(&walk_panel_tiles<T, 1, 1>) kTable[] = {
+      walk_panel_tiles<T, kRowsLessOne + 1, kColumns>...};
   constexpr Index kMostRows = sizeof...(kRowsLessOne);
   const auto* next_b = static_cast<const char*>(next);
   const auto* next_a = static_cast<const char*>(product.next_a);
   // Tiles that differ by at most one row, as in EvenPieces, but mostly without a division.
-  const Index tiles = (product.row_count + kMostRows - 1) / kMostRows;
-  const Index b_row_bytes = product.b_step * Index{sizeof(T)};
-  // With an a to fetch as well, there is no time to spare.
-  const Index pace = next_a != nullptr || b_row_bytes >= tiles * kCacheLine
-                         ? kCacheLine
-                         : static_cast<int>(b_row_bytes + tiles - 1) / static_cast<int>(tiles);
-  Ahead ahead{next_b, next_b + steps * b_row_bytes, next_a,
-              next_a + product.next_a_elements * sizeof(T), pace};
+  const Index count = (product.row_count + kMostRows - 1) / kMostRows;
+  const Index b_row_bytes = product.b_step * Index{sizeof(T)}, b_bytes = tiles.steps * b_row_bytes;
+  const Index a_bytes = product.next_a_elements * Index{sizeof(T)};
+  Index pace = kCacheLine;
+  if (next_a != nullptr) {  // No tile requests both.
+    if (a_bytes + b_bytes <= (count - 1) * tiles.steps * kSlowPace) pace = kSlowPace;
+  } else if (b_row_bytes < count * kCacheLine) {
+    pace = static_cast<int>(b_row_bytes + count - 1) / static_cast<int>(count);
+  }
+  Ahead ahead{next_b, next_b + b_bytes, next_a, next_a + a_bytes, pace};
   Index size = kMostRows;
-  while (size * tiles - product.row_count >= tiles) --size;
-  const Index shorter = size * tiles - product.row_count;
-  kTable[size - 1](product, product.rows, tiles - shorter, column, steps, ahead);
+  while (size * count - product.row_count >= count) --size;
+  const Index shorter = size * count - product.row_count;
+  tiles.rows = product.rows;
+  tiles.count = count - shorter;
+  kTable[size - 1](product, tiles, ahead);
   if (shorter == 0) return;
-  kTable[size - 2](product, product.rows + (tiles - shorter) * size, shorter, column, steps, ahead);
+  tiles.rows += tiles.count * size;
+  tiles.count = shorter;
+  kTable[size - 2](product, tiles, ahead);
 }
 
 template <class T, int kColumns = kTileColumns>
-TILECONV_INLINE void multiply_columns(const PanelProduct& product, Index column, Index count,
-                                      Index steps, const void* next) {
+TILECONV_INLINE void multiply_columns(const PanelProduct& product, const PanelTiles& tiles,
+                                      Index count, const void* next) {
   if constexpr (kColumns > 1) {
-    if (count < kColumns)
-      return multiply_columns<T, kColumns - 1>(product, column, count, steps, next);
+    if (count < kColumns) return multiply_columns<T, kColumns - 1>(product, tiles, count, next);
   }
-  multiply_panel<T, kColumns>(product, column * kLanes<T>, steps, next,
+  multiply_panel<T, kColumns>(product, tiles, next,
                               std::make_integer_sequence<int, panel_rows_beside(kColumns)>{});
 }
 
@@ -176,6 +235,15 @@ void multiply_stationary_panel(const PanelProduct& panel) {
                                  .prefetch = panel.prefetch});
 }
 
+TILECONV_INLINE void list_steps(const PanelProduct& product, Step* steps) {
+  for (const StepRun* run = product.runs; run != product.runs + product.run_count; ++run) {
+    Step step{run->a, run->b};
+    TILECONV_ROLLED
+    for (Index i = run->count; i > 0; --i, step.a += product.a_step, step.b += product.b_step)
+      *steps++ = step;
+  }
+}
+
 template <class T>
 void multiply_panels(const PanelProduct& given) {
   if (given.row_count == 0) return;
@@ -188,11 +256,17 @@ void multiply_panels(const PanelProduct& given) {
       product.finish == nullptr) {
     return multiply_stationary_panel<T>(product);
   }
+  constexpr Index kMostListed = 512;
+  Step listed[kMostListed];
+  const bool lists = kIsSingle<T> && product.run_count > 1 && steps <= kMostListed;
+  if (lists) list_steps(product, listed);
   const EvenPieces columns(product.columns, kTileColumns);
   for (Index j = 0; j < product.columns; j += columns.at(j)) {
     // The first columns bring much of b into the cache, so the last ones request the next panel.
     const bool last = j + columns.at(j) == product.columns;
-    multiply_columns<T>(product, j, columns.at(j), steps, last ? product.next_b : product.b);
+    const PanelTiles tiles{
+        .column = j * kLanes<T>, .steps = steps, .listed = lists ? listed : nullptr};
+    multiply_columns<T>(product, tiles, columns.at(j), last ? product.next_b : product.b);
   }
 }
 

@@ -17,6 +17,7 @@
 #define TILECONV_INLINE [[gnu::always_inline]] inline
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define TILECONV_UNROLL _Pragma("GCC unroll 32")
+#define TILECONV_ROLLED _Pragma("GCC unroll 1")
 
 namespace tileconv::cpu::TILECONV_TARGET {
 
@@ -90,6 +91,21 @@ TILECONV_INLINE V fma(V a, V b, V c) {
 #else
   return a * b + c;
 #endif
+}
+
+// sum = fma(a, b, sum), in the sum's own register. In an unrolled loop that uses all registers, GCC
+// would move the sums around, and spill one.
+template <class V>
+TILECONV_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(TILECONV_AVX512) || defined(TILECONV_AVX2)
+  if constexpr (sizeof(a[0]) == sizeof(float)) {
+    V result = sum;
+    asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+    sum = result;
+    return;
+  }
+#endif
+  sum = fma(a, b, sum);
 }
 
 template <class T, int kCount = kLanes<T>>
