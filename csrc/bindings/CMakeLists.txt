@@ -1,8 +1,8 @@
 Python_add_library(_C MODULE WITH_SOABI
-  bound_operator.cpp
   convolution.cpp
   module.cpp
   observation.cpp
+  operator_chain.cpp
   samplers.cpp
 )
 # pybind11's headers are the ones that torch ships. Tensors and exceptions cross between this

@@ -1,9 +1,9 @@
 // The private Python module, tileconv._C.
 #include <pybind11/pybind11.h>
 
-#include "bindings/bound_operator.h"
 #include "bindings/convolution.h"
 #include "bindings/observation.h"
+#include "bindings/operator_chain.h"
 #include "bindings/samplers.h"
 #include "core/activation.h"
 
@@ -15,7 +15,7 @@ PYBIND11_MODULE(_C, module) {
     if (*facts.words != '\0') activations[facts.name] = facts.words;
   }
   module.attr("ACTIVATIONS") = activations;
-  tileconv::bind_bound_operator(module);
+  tileconv::bind_operator_chain(module);
   tileconv::bind_convolution(module);
   tileconv::bind_observation(module);
   tileconv::bind_samplers(module);

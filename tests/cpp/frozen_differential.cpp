@@ -15,6 +15,8 @@ namespace {
 
 constexpr Index kCasesToReachAll = 1000;
 constexpr const char* kVariants[] = {"frozen pointwise",
+                                     "frozen dense",
+                                     "padded copy",
                                      "ragged panel",
                                      "frozen depthwise",
                                      "frozen expansion",

@@ -104,8 +104,7 @@ class Worker {
     const Epilogue epilogue(kernels_, pass.activation, nullptr);
     const float* const input = static_cast<const float*>(pass.operands.read.x) +
                                image * pass.problem.x.batch + rows.begin * pass.problem.x.space[1];
-    panels.multiply(panel, (panel + 1) % panels.count(), input,
-                    std::span(lines_).first(rows.size * across_.input),
+    panels.multiply(panel, {input, std::span(lines_).first(rows.size * across_.input)},
                     reinterpret_cast<float*>(inside_.data),
                     epilogue.in_registers(panels.bias(panel), 0));
     const Epilogue remainder = epilogue.remainder();

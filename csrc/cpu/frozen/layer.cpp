@@ -22,7 +22,7 @@ struct Planned {
   Problem problem;
   Pass pass;
   Options options;
-  std::shared_ptr<const PassPlan> plan;
+  std::shared_ptr<const PassPlan> plan;  // Both are null if the panels serve.
   std::shared_ptr<const PackedWeights> weights;
 };
 
@@ -40,7 +40,8 @@ class FrozenLayer::Kept {
   }
 
   // A copy, which another thread's call can't take away.
-  Planned planned(const FrozenPass& pass, const Options& options, int threads) {
+  Planned planned(const Kernels& kernels, const FrozenPass& pass, const Options& options,
+                  int threads) {
     const std::scoped_lock lock(mutex_);
     const auto found = std::ranges::find_if(plans_, [&](const Planned& kept) {
       return kept.problem == pass.problem && kept.pass == pass.pass && kept.options == options;
@@ -49,19 +50,27 @@ class FrozenLayer::Kept {
       plans_.splice(plans_.begin(), plans_, found);
       return plans_.front();
     }
-    note("weights packed");
     auto plan =
         std::make_shared<const PassPlan>(pass.problem, pass.pass, options, Weights::constant);
-    auto weights = std::make_shared<const PackedWeights>(plan->pack(pass.operands.read.w, threads));
-    const auto same = std::ranges::find_if(
-        plans_, [&](const Planned& kept) { return *kept.weights == *weights; });
-    if (same != plans_.end()) weights = same->weights;
+    // With a stride, a plan has more to stage and to transform than its estimate allows for.
+    const double margin = std::ranges::max(pass.problem.extents(&Axis::stride)) > 1 ? 1.15 : 1;
+    if (!options.family && dense_cycles(kernels, pass) < margin * plan->cycles()) plan = nullptr;
+    auto weights = plan ? packed(*plan, pass, threads) : nullptr;
     plans_.push_front({pass.problem, pass.pass, options, std::move(plan), std::move(weights)});
     while (plans_.size() > kMostPlans || packings() > kMostPackings) plans_.pop_back();
     return plans_.front();
   }
 
  private:
+  std::shared_ptr<const PackedWeights> packed(const PassPlan& plan, const FrozenPass& pass,
+                                              int threads) const {
+    note("weights packed");
+    auto weights = std::make_shared<const PackedWeights>(plan.pack(pass.operands.read.w, threads));
+    const auto same = std::ranges::find_if(
+        plans_, [&](const Planned& kept) { return kept.weights && *kept.weights == *weights; });
+    return same != plans_.end() ? same->weights : weights;
+  }
+
   std::size_t packings() const {
     std::set<const PackedWeights*> distinct;
     for (const Planned& kept : plans_) distinct.insert(kept.weights.get());
@@ -80,10 +89,11 @@ FrozenLayer::~FrozenLayer() = default;
 void FrozenLayer::run(const FrozenPass& pass, const Options& options, int threads) {
   const Kernels& kernels = kernels_for(options.isa, pass.problem.dtype);
   if (suits_pointwise(kernels, pass))
-    return run_pointwise(kept_->panels(kernels, pass), pass, Team(threads));
+    return run_dense(kept_->panels(kernels, pass), pass, Team(threads));
   if (suits_depthwise(kernels, pass))
     return run_depthwise(kept_->panels(kernels, pass), pass, nullptr, Team(threads));
-  const Planned planned = kept_->planned(pass, options, threads);
+  const Planned planned = kept_->planned(kernels, pass, options, threads);
+  if (!planned.plan) return run_dense(kept_->panels(kernels, pass), pass, Team(threads));
   const Epilogue epilogue(kernels, pass.activation, pass.residual);
   planned.plan->run(pass.operands, threads, planned.weights.get(),
                     epilogue.empty() ? nullptr : &epilogue);

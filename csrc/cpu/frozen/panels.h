@@ -1,6 +1,6 @@
-// The float32 weights and bias of a pointwise or depthwise layer, in panels as wide as the register
-// tile. A panel has a row for each input channel or tap, and then one for the bias. That order
-// suits every size of input.
+// The float32 weights and bias of a dense or depthwise layer, in panels as wide as the register
+// tile. A panel has a row for each tap and each of its input channels, and then one for the bias.
+// That order suits every size of input.
 #pragma once
 
 #include <span>
@@ -9,6 +9,15 @@
 #include "cpu/tile/epilogue.h"
 
 namespace tileconv::cpu {
+
+inline constexpr Index kWholeWindow[] = {0};
+
+// What some outputs read. Each window is cut into equal runs, whose elements are neighbours.
+struct Windows {
+  const float* input;
+  std::span<const Line> rows;                  // Where each begins, and where its outputs go.
+  std::span<const Index> runs = kWholeWindow;  // Where those begin within it.
+};
 
 class Panels {
  public:
@@ -21,10 +30,10 @@ class Panels {
   const float* weights(Index panel) const { return first() + panel * (rows_ + 1) * width_; }
   const float* bias(Index panel) const { return weights(panel) + rows_ * width_; }
 
-  // A pointwise layer's outputs for one panel. Whole vectors are written. `next_panel` is fetched
-  // on the way.
-  void multiply(Index panel, Index next_panel, const float* input, std::span<const Line> rows,
-                float* output, const Finish& finish) const;
+  // A dense layer's outputs for one panel. Whole vectors are written. The next panel is fetched on
+  // the way, or else the first.
+  void multiply(Index panel, const Windows& windows, float* output, const Finish& finish,
+                Prefetch* prefetch = nullptr) const;
 
  private:
   const float* first() const { return reinterpret_cast<const float*>(memory_.data()); }

@@ -15,8 +15,11 @@ struct FrozenPass {
   const void* residual = nullptr;
 };
 
+// For these, no plan is faster than `run_dense`.
 bool suits_pointwise(const Kernels& kernels, const FrozenPass& pass);
-void run_pointwise(const Panels& panels, const FrozenPass& pass, Team team);
+// To compare with a plan's. Infinite if it can't run the pass.
+double dense_cycles(const Kernels& kernels, const FrozenPass& pass);
+void run_dense(const Panels& panels, const FrozenPass& pass, Team team);
 
 // A pointwise layer whose result is the input of a depthwise one. It is computed strip by strip,
 // and never written out.

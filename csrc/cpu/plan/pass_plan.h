@@ -27,6 +27,7 @@ class PassPlan {
   bool sweeps() const {
     return !stages_.empty() && stages_[0][0].method->primitive == Primitive::sweep;
   }
+  double cycles() const;                            // The estimate.
   Index held_bytes() const { return held_bytes_; }  // About.
 
   PackedWeights pack(const void* w, int threads) const;
@@ -53,7 +54,6 @@ class PassPlan {
   double cycles_of(const Rewrite& rewrite) const;
   void add_stage(const std::vector<Subproblem>& stage);
   void add_both_gradients();
-  double cycles() const;
   bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
                    Team team, Prologue* prologue, const Epilogue* epilogue) const;
 

@@ -1,6 +1,5 @@
 """Makes a graph of Dynamo's into a function that needs Dynamo no more, and so can be traced."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,21 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv import _C
 from tileconv import _torch_internals as internals
 from tileconv._compiler import effects, inventory, strides
 from tileconv._compiler.nodes import (
     MUST_STAY,
-    OURS,
-    become,
     example,
     is_number,
     is_tensor,
-    name_of,
-    nodes_in,
 )
-from tileconv._compiler.rewrite import copy_of, rewritten
-from tileconv._freezing import constants, folding
+from tileconv._compiler.rewrite import rewritten
+from tileconv._freezing import chains, constants, folding
 from tileconv._freezing.constants import CHANGES, VALUE
 from tileconv._freezing.source import Source
 
@@ -100,19 +94,6 @@ def _make_traceable(graph: fx.Graph) -> None:
             node.target = _TRACEABLE.get(node.target, node.target)
 
 
-def _with_bound_operators(graph: fx.Graph) -> Callable[..., Any] | None:
-    """The same function with less to do in Python, for plain tensors that nobody traces."""
-    copy = copy_of(graph)
-    nodes = [n for n in copy.nodes if n.target in OURS and name_of(n).startswith("_")]
-    for node in nodes:
-        fixed = {name: value for name, value in node.kwargs.items() if not nodes_in(value)}
-        bound = _C.BoundOperator(f"tileconv::{name_of(node)}", fixed)
-        function: Any = functools.partial(bound)
-        function.__name__, function.__module__ = name_of(node), __name__  # For the generated code.
-        become(node, function, *(node.kwargs[name] for name in bound.open_names))
-    return fx.GraphModule(graph.owning_module or {}, copy).forward if nodes else None
-
-
 class FrozenGraph:
     """It is called with the tensors among a model's inputs, and gives those that Dynamo wanted."""
 
@@ -145,7 +126,7 @@ class FrozenGraph:
         self.constants = [node.meta.pop(VALUE) for node in placeholders if VALUE in node.meta]
         self._fakes = list(map(example, inputs))
         _make_traceable(graph)
-        self._quick_function = _with_bound_operators(graph)
+        self._quick_function = chains.with_chains(graph)
 
     def share_constants(self, other: "FrozenGraph", source: Source) -> None:
         """Graphs for other sizes mostly have the same weights, and so can share the packed ones."""
