@@ -20,6 +20,8 @@ constexpr Index kNearSums = 256;
 // For each input of a run, across groups and across positions.
 constexpr Rate kLoad{"stencil_load", 0.1};
 constexpr Rate kUnalignedLoad{"stencil_unaligned_load", 0.5};
+// Across positions, where each run has to spread its mask over a vector.
+constexpr double kMasksInVectors = 1.4;
 // For each output that a ribbon has room for.
 constexpr Rate kRun{"stencil_run", 1};
 constexpr Rate kRibbon{"stencil_ribbon", 1.5};
@@ -63,7 +65,9 @@ Cost ribbons_of(const Job& job, const Correlation& correlation, bool reduces) {
   }
   Coordinates rows = correlation.extents();
   rows[1 + ribbon_axis(job)] = 1;
-  return real(vectors_in(job, rows, weights.groups)) * row;
+  const bool has_mask_registers = job.kernels.lanes * job.element_bytes() == kCacheLine;
+  const double slowdown = job.by_position() && !has_mask_registers ? kMasksInVectors : 1;
+  return slowdown * real(vectors_in(job, rows, weights.groups)) * row;
 }
 
 }  // namespace

@@ -85,6 +85,10 @@ class DirectCorrelate final : public PrologueDriver {
                    Address packed, Team team) const;
 
   bool carries_sums() const { return ic_block_ < correlation_.input.channels; }
+  bool stores_pairs() const {
+    return !job_.by_position() && correlation_.pointwise() &&
+           oc_block_ % (2 * job_.kernels.lanes) == 0;
+  }
   // With vectors across positions, each phase has a staged tile of its own.
   bool phases_apart() const { return job_.by_position() && !output_in_place_; }
   Index output_elements() const {
@@ -367,7 +371,7 @@ class DirectCorrelate::Worker {
                          job_.kernels.dtype};
   const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() && epilogue_ == nullptr &&
                         job_.vectors != VectorAxis::groups &&
-                        worth_streaming(job_.kernels, views_.output);
+                        worth_streaming(job_.kernels, views_.output, plan_.stores_pairs());
   PrefetchQueue prefetch_;
   Task task_, following_;
   std::vector<Line> positions_;

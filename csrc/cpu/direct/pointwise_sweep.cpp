@@ -85,7 +85,7 @@ class PointwiseSweep final : public PrologueDriver {
     return Grid({.extents = job_.correlation.extents(),
                  .staged = [](const Coordinates& box) { return box; },
                  .own_cost = real(std::max(bytes, kTileBytes / kMostListed)),
-                 .budget = real(kTileBytes),
+                 .budget = real(fitted_to_cache(job_, kTileBytes)),
                  .wanted_boxes = wanted_chunks(job_, shares_of(job_)),
                  .planar = job_.correlation.planar(),
                  .width_unit = lanes_});
@@ -299,7 +299,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   Tables sums_{.exchanged = plan_.across_inputs_}, gradient_{.exchanged = job_.by_position()};
   // A gradient that is gated next has to stay in the cache.
   const bool streams_ = prologue_ == nullptr && plan_.x_gradient_.in_place &&
-                        worth_streaming(kernels_, views_.output);
+                        worth_streaming(kernels_, views_.output, !job_.by_position());
   Coordinates listed_size_{};
   PrefetchQueue prefetch_;
   Traffic traffic_;

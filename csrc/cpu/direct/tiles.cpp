@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/driver/cost.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/trace.h"
 
@@ -91,15 +92,16 @@ Grid DirectTiles::choose_grid(Index wanted_boxes) const {
   const auto halo_of = [&](const Coordinates& box) {
     return Halo::size_at_most(correlation, box, by_position);
   };
-  return Grid({.extents = correlation.extents(),
-               .staged = halo_of,
-               .staged_cost = static_cast<double>(staged_bytes()),
-               .own_cost = static_cast<double>(own_bytes),
-               .budget = kTileBytes,
-               .wanted_boxes = wanted_boxes,
-               .planar = correlation.planar(),
-               .width_unit = width_unit_,
-               .least_cell = 2 * job_.kernels.tile_rows});
+  return Grid(
+      {.extents = correlation.extents(),
+       .staged = halo_of,
+       .staged_cost = static_cast<double>(staged_bytes()),
+       .own_cost = static_cast<double>(own_bytes),
+       .budget = real(correlation.pointwise() ? fitted_to_cache(job_, kTileBytes) : kTileBytes),
+       .wanted_boxes = wanted_boxes,
+       .planar = correlation.planar(),
+       .width_unit = width_unit_,
+       .least_cell = 2 * job_.kernels.tile_rows});
 }
 
 bool DirectTiles::can_read_in_place() const {

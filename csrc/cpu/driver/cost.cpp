@@ -35,6 +35,11 @@ Cost operator*(double factor, Cost cost) {
   return cost;
 }
 
+Index fitted_to_cache(const Job& job, Index bytes) {
+  const bool is_narrow = job.kernels.lanes * job.element_bytes() < kCacheLine;
+  return is_narrow && !job.correlation.planar() ? bytes * 9 / 16 : bytes;
+}
+
 double group_blocks(const Job& job) {
   return real(ceil_div(job.problem.groups, job.blocking().group_unit()));
 }

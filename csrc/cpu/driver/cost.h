@@ -49,6 +49,10 @@ inline constexpr Rate kElement{"element", 2};
 
 constexpr double real(Index value) { return static_cast<double>(value); }
 
+// What a thread's tiles may take, of a budget that suits an L2 of 1 MiB. Most CPUs with narrower
+// vectors have half of that. Planar tiles stay large even there, since short rows cost more.
+Index fitted_to_cache(const Job& job, Index bytes);
+
 // A job's blocks of groups, and a tensor's blocks of channels, spare lanes included.
 double group_blocks(const Job& job);
 double channel_blocks(const Job& job, const TensorLayout& tensor);

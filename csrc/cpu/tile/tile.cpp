@@ -189,11 +189,13 @@ void store_tile(const Kernels& kernels, const View& view, const Region& region, 
   transfer(kernels, Direction::store, view, inside, tile.layout, tile.data, traffic);
 }
 
-bool worth_streaming(const Kernels& kernels, const View& result) {
+bool worth_streaming(const Kernels& kernels, const View& result, bool in_pairs) {
   constexpr Index kStreamedBytes = 16 << 20;
   const Index bytes = element_bytes(result.dtype);
-  const auto whole_lines = [&](Index stride) { return stride % kernels.lanes == 0; };
-  return kernels.lanes * bytes == kCacheLine && result.elements() * bytes >= kStreamedBytes &&
+  const Index vector_bytes = kernels.lanes * bytes;
+  const auto whole_lines = [&](Index stride) { return stride * bytes % kCacheLine == 0; };
+  return (vector_bytes == kCacheLine || (in_pairs && 2 * vector_bytes == kCacheLine)) &&
+         result.elements() * bytes >= kStreamedBytes &&
          reinterpret_cast<std::uintptr_t>(result.data.data) % kCacheLine == 0 &&
          (result.channel_stride == 1 ? std::ranges::all_of(result.stride, whole_lines)
                                      : whole_lines(result.channel_stride));

@@ -114,7 +114,8 @@ void store_tile(const Kernels& kernels, const View& view, const Region& region, 
 
 // Whether a result is too large for any cache, and lies so that vectors fill its lines. Writing it
 // past the caches then spares reading it first. A task that did so ends with finish_streaming.
-bool worth_streaming(const Kernels& kernels, const View& result);
+// `in_pairs` says that two neighbouring vectors of channels are always stored together.
+bool worth_streaming(const Kernels& kernels, const View& result, bool in_pairs = false);
 void finish_streaming();
 
 void zero_elements(Address first, Index count);

@@ -105,24 +105,29 @@ TILECONV_INLINE void store(Stored* to, V value) {
   write(to, Format<Stored>::narrow(value));
 }
 
-template <class Stored>
-inline constexpr bool kStreamsLines = kVectorBytes == 64 && sizeof(Stored) >= sizeof(float);
+// Whether so many neighbouring vectors are whole lines, and can be written past the caches.
+template <class Stored, int kVectors = 1>
+inline constexpr bool kStreamsLines =
+    kVectorBytes >= 32 && kVectors * kVectorBytes % 64 == 0 && sizeof(Stored) >= sizeof(float);
 
-// Past the caches, where a vector is a whole line. `to` is aligned to it.
+// `to` is aligned to a vector.
 template <class Stored, class V>
 TILECONV_INLINE void stream(Stored* to, V value) {
 #if defined(TILECONV_AVX512)
   if constexpr (kStreamsLines<Stored>)
     return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __builtin_bit_cast(__m512i, value));
+#elif defined(TILECONV_AVX2)
+  if constexpr (kStreamsLines<Stored, 2>)
+    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __builtin_bit_cast(__m256i, value));
 #endif
   store(to, value);
 }
 
 // Streams only what is aligned.
-template <class Stored, class V>
+template <int kVectors = 1, class Stored, class V>
 TILECONV_INLINE void store_or_stream(Stored* to, V value, bool streams) {
   const std::uintptr_t forbidden = streams ? kVectorBytes - 1 : ~std::uintptr_t{0};
-  if (kStreamsLines<Stored> &&
+  if (kStreamsLines<Stored, kVectors> &&
       __builtin_expect((reinterpret_cast<std::uintptr_t>(to) & forbidden) == 0, 0))
     return stream(to, value);
   store(to, value);

@@ -196,7 +196,8 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
       const Index row = rows[r].out;
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        store_or_stream(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j), streams);
+        store_or_stream<kColumns>(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j),
+                                  streams);
       }
     }
   };
