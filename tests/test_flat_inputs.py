@@ -68,6 +68,17 @@ def test_relu_passes_no_gradient_from_a_zero_background(layout):
         assert (result - expected).norm() <= 1e-5 * expected.norm()
 
 
+@each_layout
+def test_a_thin_layer_gives_mostly_flat_inputs_to_the_direct_method(layout):
+    noise, weight = laid_out(torch.randn(4, 16, 64, 64), layout), torch.randn(16, 16, 3, 3)
+    on_winograd(lambda: padded(tileconv)(noise, weight))
+    noise[:, :, 20:] = 0
+    assert "too flat" in _C.observe(lambda: padded(tileconv)(noise, weight)).notes
+    with tileconv.algorithm("direct"):
+        direct = padded(tileconv)(noise, weight)
+    assert torch.equal(padded(tileconv)(noise, weight), direct)
+
+
 @pytest.fixture(scope="module")
 def images():
     return torch.tensor(mnist_data()[0][::320], dtype=torch.float32).view(-1, 1, 28, 28)

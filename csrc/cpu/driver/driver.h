@@ -32,8 +32,8 @@ class Driver {
   virtual Index packed_elements() const { return 0; }
   virtual void pack(const View& /*weights*/, Address /*packed*/, Team /*team*/) const {}
 
-  // Without `packed`, it packs for itself. False if it met a NaN or an infinity that it may have
-  // spread: the result is then undefined.
+  // Without `packed`, it packs for itself. False if the data need a method that spreads nothing,
+  // as a NaN or an infinity does: the result is then undefined.
   virtual bool run(const Operands& operands, Address packed, Team team) const = 0;
   // For a whole forward pass. A driver that can apply the epilogue tile by tile overrides this.
   virtual bool run_before(const Epilogue& epilogue, const Operands& operands, Address packed,

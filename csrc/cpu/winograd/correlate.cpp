@@ -452,6 +452,10 @@ bool WinogradCorrelate::run_with(const Epilogue* epilogue, const Operands& opera
                                  Team team) const {
   Shared shared{job_.views(operands), tasks_for(team.working, rounds_.largest()), packed,
                 FlatRows(job_), epilogue};
+  if (!mending_pays(job_) && shared.flat_rows.look_common(shared.views.input)) {
+    note("too flat");
+    return false;
+  }
   {
     const bool needs_scratch = sizes_.shares_input || !packed;
     const Scratch scratch(Scratch::Kind::shared, {needs_scratch ? shared_elements() : 0},

@@ -281,6 +281,15 @@ class Worker {
 
 }  // namespace
 
+// Winograd's method saves a share of the products, and mending passes over both tensors once more.
+bool mending_pays(const Job& job) {
+  constexpr Index kLeastProductsOfElement = 120;
+  constexpr double kCyclesOfPlanning = 3e5;  // A shorter pass isn't worth a second plan.
+  const Index inputs = job.correlation.input.channels, outputs = job.correlation.output.channels;
+  return job.cycles < kCyclesOfPlanning ||
+         inputs * job.correlation.taps() * outputs >= kLeastProductsOfElement * (inputs + outputs);
+}
+
 void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows,
                              const Epilogue* epilogue, Team team) {
   store_bias_beyond_input(job, views, epilogue);

@@ -16,4 +16,7 @@ namespace tileconv::cpu {
 void make_flat_outputs_exact(const Job& job, const Views& views, const FlatRows& rows,
                              const Epilogue* epilogue, Team team);
 
+// False for a layer so thin that the direct method is faster than mending many outputs.
+bool mending_pays(const Job& job);
+
 }  // namespace tileconv::cpu

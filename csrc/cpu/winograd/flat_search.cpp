@@ -1,8 +1,12 @@
 #include "cpu/winograd/flat_search.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <numbers>
 #include <span>
+
+#include "cpu/driver/cost.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -169,6 +173,26 @@ void FlatRows::search(const View& input, Range groups, const Box& box) {
                         });
     }
   });
+}
+
+bool FlatRows::look_common(const View& input) const {
+  constexpr Index kSamples = 16, kEnough = 4;
+  const std::vector<Index>&slices = lattice_.positions[1], &rows = lattice_.positions[2];
+  const Index all = input.groups * size_[0] * std::ssize(slices) * std::ssize(rows);
+  if (all == 0) return false;
+  Index flat = 0;
+  for (Index sample = 1; sample <= kSamples; ++sample) {
+    // Multiples of the golden ratio fall on other rows in each image.
+    auto digits = static_cast<Index>(std::fmod(std::numbers::phi * real(sample), 1) * real(all));
+    Coordinates row{};
+    row[2] = rows[take_digit(digits, std::ssize(rows))];
+    row[1] = slices[take_digit(digits, std::ssize(slices))];
+    row[0] = take_digit(digits, size_[0]);
+    flat += with_bits_of(input.dtype, [&]<class Bits>(Bits) {
+      return Search<Bits>(lattice_, input, digits).row_may_be_flat(lattice_.positions[kWidth], row);
+    });
+  }
+  return flat >= kEnough;
 }
 
 bool reaches_every_tap(const Job& job, const Views& views) {

@@ -24,6 +24,9 @@ class FlatRows {
   // Several threads may search at once.
   void search(const View& input, Range groups, const Box& positions);
 
+  // Whether a few rows, spread over the input, suggest that much of it is flat.
+  bool look_common(const View& input) const;
+
   bool any() const { return any_; }
   bool marked(Index group, const Coordinates& position) const {
     return rows_[index_of(group, position)];
