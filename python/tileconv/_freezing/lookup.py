@@ -1,5 +1,6 @@
 """Which captured graph serves which call."""
 
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -58,6 +59,21 @@ def _kind_of(leaf: Any) -> tuple[Any, ...]:
     return type(leaf), leaf
 
 
+def _quick_key(arguments: Arguments) -> Hashable | None:
+    """For the usual call, of plain CPU tensors alone. Flattening takes as long as a few layers."""
+    inputs, keywords = arguments
+    if keywords or torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
+        return None
+    key = []
+    for input in inputs:
+        if type(input) is not Tensor or not input.is_cpu or input.requires_grad:
+            return None
+        if input.layout != torch.strided or input.is_nested:
+            return None
+        key.append((input.dtype, input.shape, input.stride()))
+    return tuple(key)
+
+
 def _sizes_of(tensor: Tensor) -> list[Any]:
     """Unlike `shape`, this gives torch.jit.trace nothing to record."""
     return torch.ops.aten.sym_size.default(tensor)
@@ -88,7 +104,12 @@ class Graphs:
         self._by_sizes: dict[Hashable, CapturedCall] = {}
 
     def run(self, arguments: Arguments) -> Any:
+        key = _quick_key(arguments)
+        if (known := self._by_sizes.get(key)) is not None:
+            return known(arguments[0])
         call, given, inputs = self.look_up(arguments)
+        if key is not None and all(map(operator.is_, given, inputs)):
+            self._remember(key, call)
         result = call(inputs)
         if call.graph.writes_inputs:
             for tensor, used in zip(given, inputs, strict=True):
@@ -111,10 +132,13 @@ class Graphs:
             call = self._fitting(kind, inputs) or self._captured(
                 kind, inputs, internals.FREEZE.unflatten(leaves, structure)
             )
-            if len(self._by_sizes) >= _MOST_REMEMBERED_SIZES:
-                self._by_sizes = {}
-            self._by_sizes[key] = call
+            self._remember(key, call)
         return call, given, inputs
+
+    def _remember(self, key: Hashable, call: CapturedCall) -> None:
+        if len(self._by_sizes) >= _MOST_REMEMBERED_SIZES:
+            self._by_sizes = {}
+        self._by_sizes[key] = call
 
     def _fitting(self, kind: Hashable, inputs: list[Tensor]) -> CapturedCall | None:
         sizes = [size for tensor in inputs for size in _sizes_of(tensor)]
