@@ -52,6 +52,7 @@ constexpr const char* kVariants[] = {
     "gradient in place",
     "stencil in place",
     "stencil staged",
+    "stencil walks",
     "sweep in place",
     "sweep staged",
     "sums across inputs",
@@ -166,6 +167,14 @@ void check_thin(Random& random, cpu::Options options, double most_work, std::str
     problem = random_shape(random);
     if (!pointwise) problem.groups *= std::max<Index>(1, std::exchange(problem.in_channels, 1));
     (pointwise ? problem.groups : problem.out_channels) = 1;
+    if (!pointwise && random.one_in(3)) {  // The usual kernel, which some stencils walk.
+      problem.axes[0] = {};
+      if (problem.rank > 1) {
+        problem.axes[1] = random_axis(random, random.pick({1, 2, 3, 3}), random.pick({1, 1, 2}),
+                                      random.between(1, 20));
+      }
+      problem.axes[2] = random_axis(random, 3, 1, random.between(9, 70));
+    }
     for (Axis& axis : problem.axes) {
       if (pointwise) axis = {.input = axis.input, .output = axis.input};
     }
@@ -306,8 +315,7 @@ int run_cases(Index count, Index first_seed) {
       std::puts("Linux refuses AMX, so only its stand-in is tested.");
     }
   }
-  const bool streams = isas.front() == "avx512" && &cpu::kernels_for("", DType::float32) ==
-                                                       &cpu::kernels_for("avx512", DType::float32);
+  const Index lanes = cpu::kernels_for("", DType::float32).lanes;
   std::map<std::string, Notes> notes_by_isa, notes_by_unit;
   std::map<std::string, Index> cases_by_isa;
   Index failures = 0;
@@ -350,7 +358,10 @@ int run_cases(Index count, Index first_seed) {
         check_wide(random, options.isa, pass);
       }
       if ((seed + 1) % kCasesForOneStreamed == 0) {
-        check_streamed(random, seed / kCasesForOneStreamed);
+        const Index variant = seed / kCasesForOneStreamed;
+        check_streamed(random, variant);
+        // Vectors of half a line are streamed only in pairs of channels.
+        const bool streams = lanes == 16 || (lanes == 8 && variant % 4 == 3);
         if (streams && !trace.seen.notes.contains("streamed"))
           throw std::runtime_error("nothing was streamed");
       }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/runtime/trace.h"
+
 namespace tileconv::cpu {
 namespace {
 
@@ -127,6 +129,16 @@ void Ribbons::list_runs(const AxisPhase& phase, const RibbonShape& shape, Index 
   }
 }
 
+// It must not depend on the box, since the order of the sums does.
+bool Ribbons::may_walk(const Axis& axis) const {
+  const Extents kernel = job_.problem.extents(&Axis::kernel);
+  const StencilKernels& kernels = *job_.kernels.stencils;
+  return kernels.longest_walk > 0 && axis.output > kernels.longest_ribbon * axis.dilation &&
+         !job_.by_position() && axis.kernel == kWalkedTaps && kernel[0] == 1 &&
+         !tap_rows_.empty() && std::ssize(tap_rows_) <= kWalkedTaps &&
+         RibbonShape(axis, 1, 1).period == 1;
+}
+
 void Ribbons::run(void (*kernel)(const Stencil&), const Correlation& correlation, const Box& box,
                   const StencilTiles& tiles, Traffic traffic) {
   const Coordinates& in = tiles.input.layout.stride;
@@ -141,7 +153,11 @@ void Ribbons::run(void (*kernel)(const Stencil&), const Correlation& correlation
     list_tap_rows(phase_of(1), phase_of(across_), tiles);
     list_rows(phase_of(1).axis, phase_of(across_).axis, box, in, out);
     const Index in_output = dot(phase, tiles.output.layout.stride);
-    const RibbonShape shape(axis, end - begin, job_.kernels.stencils->longest_ribbon);
+    const bool walks = may_walk(axis);
+    const StencilKernels& kernels = *job_.kernels.stencils;
+    const RibbonShape shape(axis, end - begin,
+                            walks ? kernels.longest_walk : kernels.longest_ribbon);
+    if (walks) note("stencil walks");
     const Index spacing = shape.spacing;
     // The outputs from here on read the padding after the input.
     const Index inner_end =
@@ -162,6 +178,7 @@ void Ribbons::run(void (*kernel)(const Stencil&), const Correlation& correlation
              .out = operand(tiles.output, in_output + first * out[along_], spacing * out[along_]),
              .bias = operand(tiles.bias, 0, 0),
              .across_positions = job_.by_position(),
+             .walks = walks,
              .groups = tiles.groups,
              .outputs = outputs,
              .ribbons = ribbons,

@@ -47,6 +47,7 @@ class Ribbons {
   void list_tap_rows(const AxisPhase& deep, const AxisPhase& crossing, const StencilTiles& tiles);
   void list_rows(const Axis& deep, const Axis& crossing, const Box& box, const Coordinates& in,
                  const Coordinates& out);
+  bool may_walk(const Axis& axis) const;  // With the tap rows that are listed.
   // For a ribbon that begins at output `first`.
   void list_runs(const AxisPhase& phase, const RibbonShape& shape, Index first, Index outputs,
                  const StencilTiles& tiles);

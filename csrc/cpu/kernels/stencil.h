@@ -19,6 +19,10 @@ namespace tileconv::cpu {
 // Runs have any number of taps up to this, and odd ones up to StencilKernels::longest_run.
 inline constexpr int kLongestPlainRun = 7;
 
+// A stencil across groups may walk, if it has at most this many runs, and each has this many taps.
+// Its ribbons may then be longer, and its sums have another order.
+inline constexpr int kWalkedTaps = 3;
+
 struct TapRun {
   Index in, weights;
   std::uint32_t inside;  // A bit for each of its inputs: set, unless it is padding or unused.
@@ -42,7 +46,7 @@ struct StencilOperand {
 
 struct Stencil {
   StencilOperand in, weights, out, bias;
-  bool across_positions;
+  bool across_positions, walks;
   Index groups;
   Index outputs;  // Of a ribbon.
   Index ribbons;  // Each begins where the one before it ends.
@@ -70,7 +74,8 @@ inline constexpr int kPaddedRibbon = 8;
 
 struct StencilKernels {
   Index longest_ribbon, longest_run;
-  bool masks_lanes;  // If not, spare groups are touched too, and positions are slow.
+  Index longest_walk;  // 0 where ribbons are long enough without.
+  bool masks_lanes;    // If not, spare groups are touched too, and positions are slow.
   void (*correlate)(const Stencil&);
   void (*reduce)(const Stencil&);
   void (*padded[3][2])(const PaddedStencil&);  // By the kernel's width, 3, 5 or 7, and the stride.

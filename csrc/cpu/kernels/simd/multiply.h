@@ -72,6 +72,20 @@ TILECONV_INLINE void prefetch_ahead(Prefetch* prefetch, Index fmas) {
   if (has_work(prefetch)) prefetch_lines(prefetch, lines_due(prefetch, fmas));
 }
 
+// Takes `due` lines off the queue. A burst would stall the FMAs, so as far as they follow each
+// other, `paced` of them are left to the caller. Returns the first of those, or else `harmless`.
+TILECONV_INLINE const char* take_lines(Prefetch* prefetch, Index due, Index paced,
+                                       const void* harmless) {
+  if (!has_work(prefetch)) return static_cast<const char*>(harmless);
+  ByteRuns& run = *prefetch->next;
+  const std::uintptr_t first = run.next;
+  const bool follow = first + paced * kCacheLine < run.end;
+  if (follow) run.next += paced * kCacheLine;
+  if (!follow || due > paced) prefetch_lines(prefetch, follow ? due - paced : due);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
+  return static_cast<const char*>(follow ? reinterpret_cast<const void*>(first) : harmless);
+}
+
 // The tiles that take most of the time. Unrolling the others too would double the compile time.
 template <class T>
 constexpr bool is_unrolled(Index rows, Index columns) {

@@ -14,20 +14,6 @@ constexpr int panel_rows_beside(int columns) {
   return static_cast<int>(smaller(8, (kVectorRegisters - 1 - columns) / columns));
 }
 
-// Takes `due` lines off the queue. A burst would stall the FMAs, so as far as they follow each
-// other, `paced` of them are left to the caller. Returns the first of those, or else `harmless`.
-TILECONV_INLINE const char* take_lines(Prefetch* prefetch, Index due, Index paced,
-                                       const void* harmless) {
-  if (!has_work(prefetch)) return static_cast<const char*>(harmless);
-  ByteRuns& run = *prefetch->next;
-  const std::uintptr_t first = run.next;
-  const bool follow = first + paced * kCacheLine < run.end;
-  if (follow) run.next += paced * kCacheLine;
-  if (!follow || due > paced) prefetch_lines(prefetch, follow ? due - paced : due);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may begin before its tensor.
-  return static_cast<const char*>(follow ? reinterpret_cast<const void*>(first) : harmless);
-}
-
 // The operands of the following product. Each step requests the line that lies `pace` bytes on,
 // which spreads them over all tiles: memory can't deliver a line for each step.
 struct Ahead {

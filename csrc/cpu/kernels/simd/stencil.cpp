@@ -4,6 +4,7 @@
 #include "cpu/kernels/simd/lane_mask.h"
 #include "cpu/kernels/simd/multiply.h"
 #include "cpu/kernels/simd/padded_stencil.h"
+#include "cpu/kernels/simd/stencil_walk.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 namespace {
@@ -11,6 +12,8 @@ namespace {
 // The other half of the registers holds a run's weights, and the input that passes by.
 constexpr int kLongestRibbon = kVectorRegisters / 2;
 constexpr int kLongestRun = kVectorRegisters > 16 ? 11 : kLongestPlainRun;
+
+constexpr int kLongestWalk = kVectorRegisters > 16 ? 0 : 30;  // Each input has a bit of `inside`.
 
 enum class Lanes : std::uint8_t { all_groups, some_groups, positions };
 
@@ -179,6 +182,14 @@ void run_stencil(const Stencil& stencil) {
   const Index unit = stencil.across_positions ? 1 : kLanes<T>;
   for (Index block = 0; block * unit < stencil.groups; ++block) {
     const Index lanes = smaller(unit, stencil.groups - block * unit);
+    if constexpr (kLongestWalk > 0) {
+      if (stencil.walks) {
+        lanes == unit || !kMasksLanes
+            ? walk_block<T, kReduces>(stencil, block, AllLanes<T>{})
+            : walk_block<T, kReduces>(stencil, block, FirstLanes<T>{lanes});
+        continue;
+      }
+    }
     if (stencil.across_positions) {
       run_fitting<T, kReduces, Lanes::positions>(stencil, block, lanes);
     } else if (lanes == unit || !kMasksLanes) {
@@ -192,6 +203,7 @@ void run_stencil(const Stencil& stencil) {
 template <class T>
 constexpr StencilKernels kKernels = {kLongestRibbon,
                                      kLongestRun,
+                                     kLongestWalk,
                                      kMasksLanes,
                                      run_stencil<T, false>,
                                      run_stencil<T, true>,
