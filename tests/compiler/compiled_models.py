@@ -58,6 +58,10 @@ def classifier():
     )
 
 
+def images(batch=1, height=20, width=20):
+    return torch.randn(batch, 3, height, width)
+
+
 def maps(*sizes, dtype=torch.float64):
     return torch.randn(sizes or (2, 4, 6, 5), dtype=dtype)
 

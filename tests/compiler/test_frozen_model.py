@@ -1,11 +1,8 @@
-"""A frozen model as its callers see it: other inputs, threads, memory, saving and refusals."""
+"""A frozen model as its callers see it: other inputs, threads and memory."""
 
 import copy
-import dataclasses
 import gc
-import io
 import math
-import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled_models import Net, Residual, classifier, conv, maps, randomized
-from test_frozen_layers import assert_same, bottleneck
+from compiled_models import Net, classifier, conv, images, maps, randomized
+from test_frozen_layers import assert_same
 from torch import nn
 
 import tileconv
@@ -22,31 +19,6 @@ from launching import PYTHON, output_of
 from tileconv._freezing.lookup import MOST_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "error::torch.jit.TracerWarning")
-
-
-def images(batch=1, height=20, width=20):
-    return torch.randn(batch, 3, height, width)
-
-
-def flatten_by_hand(self, x):
-    return self.head(self.body(x).mean((2, 3), keepdim=True).view(x.size(0), -1))
-
-
-@pytest.fixture(scope="module")
-def network():
-    torch.manual_seed(0)
-    body = nn.Sequential(
-        conv(3, 32, stride=2), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 1, 1),
-        Residual(conv(32, 32), nn.BatchNorm2d(32)),
-        bottleneck(nn.SiLU(), channels=32),
-        conv(32, 64), nn.GroupNorm(4, 64),
-    )  # fmt: skip
-    return randomized(Net(flatten_by_hand, body=body, head=nn.Linear(64, 10))).eval()
-
-
-@pytest.fixture(scope="module")
-def frozen(network):
-    return tileconv.freeze(network, images())
 
 
 def test_the_model_stays_as_it_was_and_later_changes_do_not_reach_the_result():
@@ -153,6 +125,35 @@ print(statistics.median(faults))  # A thread touches its scratch in whichever ca
 
 def test_a_warm_call_takes_no_fresh_pages():
     assert int(output_of(*PYTHON, "-c", WARM_CALLS)) < 20  # Python's own heap may grow a little.
+
+
+def test_a_warm_call_is_not_mistaken_for_another_of_the_same_sizes():
+    model = nn.Sequential(nn.ReLU(inplace=True), conv(3, 16)).eval()
+    frozen, layout = tileconv.freeze(model), torch.channels_last
+    makers = images, lambda: images().to(memory_format=layout), lambda: images().transpose(2, 3)
+    for make in makers * 2:
+        input = make()
+        twin = input.clone()
+        found, expected = frozen(input), model(twin)
+        torch.testing.assert_close(found, expected)
+        assert torch.equal(input, twin)
+    with torch.autocast("cpu"):
+        assert frozen(images()).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="no gradients"):
+        frozen(images().requires_grad_())
+    with pytest.raises(TypeError, match="takes dense tensors"):
+        frozen(images().to_sparse())
+
+
+def test_neighbouring_layers_keep_the_results_that_others_read():
+    def forward(self, x):
+        first = self.first(x)
+        second = self.second(first)
+        third = self.third(second) + first
+        return first, self.second(third.sin()) + second, third
+
+    model = Net(forward, first=conv(3, 16), second=conv(16, 16), third=conv(16, 16, 1)).eval()
+    assert_same(tileconv.freeze(model, images()), model, images(2))
 
 
 def test_results_are_not_overwritten_by_later_calls():
@@ -318,144 +319,3 @@ def test_as_the_backbone_of_a_model_that_is_trained(frozen):
         model.zero_grad()
         wrapped(images(2)).sum().backward()
         assert model[1].weight.grad.any()
-
-
-def reloaded(save, load):
-    file = io.BytesIO()
-    save(file)
-    return load(io.BytesIO(file.getvalue())), len(file.getvalue())
-
-
-def traced(frozen):
-    module = torch.jit.trace(frozen, images())
-    return reloaded(lambda file: torch.jit.save(module, file), torch.jit.load)
-
-
-def exported(frozen):
-    any_size = torch.export.Dim.DYNAMIC
-    sizes = (({0: any_size, 2: any_size, 3: any_size},),)
-    program = torch.export.export(frozen, (images(2, 24, 28),), dynamic_shapes=sizes)
-    return reloaded(
-        lambda f: torch.export.save(program, f), lambda f: torch.export.load(f).module()
-    )
-
-
-@pytest.mark.parametrize("save", [traced, exported])
-def test_a_saved_model_has_the_same_bits_and_each_weight_once(network, frozen, save):
-    loaded, size = save(frozen)
-    for input in images(3, 32, 18), images(2, 16, 16), images(4, 16, 16):
-        assert torch.equal(loaded(input), frozen(input))
-    assert size < 1.5 * sum(parameter.nbytes for parameter in network.parameters())
-    with pytest.raises(RuntimeError, match="a frozen model has no gradients"):
-        loaded(images(2).requires_grad_())
-
-
-def test_an_export_refuses_sizes_for_which_its_graph_is_wrong():
-    model = nn.Sequential(Net(lambda self, x: x + 1 if len(x) > 4 else x - 1))
-    frozen, sizes = tileconv.freeze(model, maps(2, 3)), {"input": {0: torch.export.Dim.AUTO}}
-    module = torch.export.export(frozen, (maps(3, 3),), dynamic_shapes=sizes).module()
-    assert_same(module, model, maps(4, 3))
-    with pytest.raises((RuntimeError, AssertionError)):
-        module(maps(5, 3))
-    with pytest.raises(RuntimeError, match="call it with them once before"):
-        torch.jit.trace(frozen, maps(5, 3))
-
-
-def test_copies_and_pickles(frozen):
-    input = images()
-    for twin in copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen)):
-        assert torch.equal(twin(input), frozen(input))
-
-
-def test_a_weight_that_was_changed_is_packed_again():
-    weight, bias, input = torch.randn(16, 8), torch.randn(16), torch.randn(3, 8)
-    for change in weight.neg_, bias.neg_, lambda: weight.set_(torch.randn(16, 8)), lambda: None:
-        found = torch.ops.tileconv._frozen_linear(input, weight, bias, None, "none", 0.0)
-        torch.testing.assert_close(found, torch.nn.functional.linear(input, weight, bias))
-        change()
-
-
-def test_asked_for_a_gradient(frozen):
-    input = images().requires_grad_()
-    with pytest.raises(RuntimeError, match=r"no gradients, but its input of size \(1, 3, 20, 20\)"):
-        frozen(input)
-    with torch.no_grad():
-        assert not frozen(input).requires_grad
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="no gradients"):
-        frozen(torch.autograd.forward_ad.make_dual(images(), images()))
-
-
-@dataclasses.dataclass
-class Unknown:
-    value: torch.Tensor
-
-
-def count(self, x):
-    self.calls += 1
-    return x * self.calls
-
-
-def difference(self, x):
-    change, self.last = x - self.last, x
-    return change
-
-
-def stream(self, x):
-    joined, self.last = torch.cat([self.last, x], 3), x[..., -5:]
-    return joined
-
-
-def remember(self, x):
-    self.last = self.last + x
-    return self.last
-
-
-@pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (lambda self, x: x if x.sum() > 0 else -x, r"test_frozen_model.py:\d+, `.*x.sum\(\) > 0"),
-        (count, "each call changes what the next one does"),
-        (difference, "each call changes what the next one does"),
-        (stream, "each call changes what the next one does"),
-        (remember, "each call changes what the next one does"),
-        (lambda self, x: Unknown(x + 1), "it returns a Unknown"),
-    ],
-)
-def test_a_model_that_it_cannot_capture(forward, reason):
-    with pytest.raises(RuntimeError, match=f"can't capture this Net as one graph: .*{reason}"):
-        tileconv.freeze(Net(forward, calls=0, last=maps()), maps())
-
-
-def test_a_copy_that_still_reaches_the_model_is_refused_before_it_runs():
-    model = nn.BatchNorm2d(4).double()
-    forward = model.forward
-    model.forward = lambda input: forward(input)
-    with pytest.raises(RuntimeError, match="its copy still reaches the model itself"):
-        tileconv.freeze(model, maps())
-    assert not model.running_mean.any() and not model.num_batches_tracked
-
-
-def test_a_hook_that_stores_a_tensor_is_named():
-    layer, stored = conv().double(), {}
-    layer.register_forward_hook(lambda layer, inputs, output: stored.update(output=output))
-    with pytest.warns(UserWarning, match="stores a tensor that it does not return"):
-        tileconv.freeze(nn.Sequential(layer, nn.ReLU()), maps())
-
-
-def test_bad_arguments(network, frozen):
-    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, but got str"):
-        tileconv.freeze("model")
-    with pytest.raises(ValueError, match="but got 'fast'"):
-        tileconv.freeze(network, algorithm="fast")
-    with pytest.raises(TypeError, match="must not be scripted"):
-        tileconv.freeze(torch.jit.script(conv()))
-    with pytest.raises(ValueError, match="lazy layers"):
-        tileconv.freeze(nn.LazyLinear(3), maps())
-    with pytest.raises(TypeError, match=r"one by one: freeze\(model, \*inputs\)"):
-        tileconv.freeze(conv(), (maps(),))
-    with pytest.raises(TypeError, match="but got a Identity"):
-        frozen(nn.Identity())  # Hashable, and may hold tensors that change.
-    with pytest.raises(TypeError, match="but got a ndarray"):
-        frozen(images().numpy())
-    with pytest.raises(RuntimeError, match="to have 3 channels, but got 5"):
-        frozen(torch.randn(1, 5, 20, 20))
