@@ -79,6 +79,22 @@ def test_a_thin_layer_gives_mostly_flat_inputs_to_the_direct_method(layout):
     assert torch.equal(padded(tileconv)(noise, weight), direct)
 
 
+@each_layout
+def test_a_flat_gradient_does_not_repeat_the_weight_gradient(layout):
+    input, upstream = (laid_out(torch.randn(4, 16, 64, 64), layout) for _ in range(2))
+    upstream[:, :, 20:] = 0
+    tensors, results = [input, torch.randn(16, 16, 3, 3)], []
+    notes = _C.observe(
+        lambda: results.extend(output_and_gradients(padded(tileconv), tensors, upstream))
+    ).notes
+    assert "too flat" in notes
+    assert [note for note in notes if " sums" in note] == ["winograd sums"]
+    exact = output_and_gradients(padded(F), map(widened, tensors), widened(upstream))
+    for result, expected in zip(results, exact, strict=True):
+        assert (result - expected).norm() <= 1e-5 * expected.norm()
+    assert torch.equal(results[1] == 0, exact[1] == 0)
+
+
 @pytest.fixture(scope="module")
 def images():
     return torch.tensor(mnist_data()[0][::320], dtype=torch.float32).view(-1, 1, 28, 28)

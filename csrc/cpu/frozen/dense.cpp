@@ -1,6 +1,6 @@
 // A layer of one group on packed panels. The input is read where it lies, or from one padded copy,
 // and a task multiplies some of its windows by some panels. The order of each sum depends on the
-// weights' shape alone.
+// kernel's shape and dilation alone.
 #include <algorithm>
 #include <limits>
 #include <utility>

@@ -74,6 +74,7 @@ class FrozenLayer::Kept {
   std::size_t packings() const {
     std::set<const PackedWeights*> distinct;
     for (const Planned& kept : plans_) distinct.insert(kept.weights.get());
+    if (panels_) distinct.insert(nullptr);  // They stay, even when no plan needs them.
     return distinct.size();
   }
 

@@ -9,7 +9,8 @@
 //   reduce:     weights[k] += sum of in[r + k] * out[r],  and  bias += sum of out[r]
 //
 // Nothing in the padding is read, so tensors need no padded copy. The order of a correlation's sums
-// depends on the runs alone. Across positions, its weights and biases are single elements.
+// depends on the runs, and on whether it walks. Across positions, its weights and biases are single
+// elements.
 #pragma once
 
 #include "cpu/kernels/kernels.h"

@@ -14,7 +14,7 @@ struct Options {
   std::optional<Family> family;  // For tests: used wherever it can run the problem.
   std::string isa;               // For tests: one of available_isas(), or empty for default_isa().
   std::optional<VectorAxis> vectors;  // For tests: used wherever the family has them.
-  bool non_finite = false;            // No method may spread a NaN or an infinity.
+  bool non_finite = false;            // No method may spread a NaN or an infinity, nor noise.
 
   bool operator==(const Options&) const = default;
 };

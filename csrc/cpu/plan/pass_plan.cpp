@@ -263,7 +263,8 @@ void PassPlan::run(const Operands& given, int threads, const PackedWeights* pack
     fill({bias_layout(problem_, problem_.out_channels), operands.written.bias}, {}, Team(1));
   }
   const Team team = Team(threads).for_work(cycles());
-  std::atomic<bool> finite{true};
+  std::atomic<bool> finished{true};
+  Index finished_stages = 0;
   // A forward pass is one subpass. Those of an input gradient each write only a part.
   const Epilogue* const of_subpass = pass_ == Pass::forward ? epilogue : nullptr;
   for (const std::vector<Subpass>& stage : stages_) {
@@ -271,18 +272,23 @@ void PassPlan::run(const Operands& given, int threads, const PackedWeights* pack
     const bool side_by_side = std::ssize(stage) >= Index{4} * team.working;
     if (stage.size() > 1) note(side_by_side ? "subproblems side by side" : "subproblems in turn");
     for_each_task(std::ssize(stage), side_by_side ? team : Team(1), [&](Index i) {
-      if (finite && !run_subpass(stage[i], operands, packed, side_by_side ? Team(1) : team, nullptr,
-                                 of_subpass)) {
-        finite = false;
+      if (finished && !run_subpass(stage[i], operands, packed, side_by_side ? Team(1) : team,
+                                   nullptr, of_subpass)) {
+        finished = false;
       }
     });
+    finished_stages += finished ? 1 : 0;
   }
-  if (finite && epilogue != of_subpass)
+  if (finished && epilogue != of_subpass)
     epilogue->apply({x_layout(problem_, problem_.x), operands.written.x}, Team(threads));
-  if (finite) return;
+  if (finished) return;
   note("run again");
   Options careful = options_;
   careful.non_finite = true;
+  if (finished_stages > 0) {  // Of both gradients, the weights have theirs.
+    return PassPlan(one_gradient_of(problem_, Pass::input_gradient), Pass::input_gradient, careful)
+        .run(operands, threads);
+  }
   PassPlan(problem_, pass_ == Pass::bias_gradient ? Pass::weight_gradient : pass_, careful)
       .run(operands, threads, nullptr, epilogue);
 }

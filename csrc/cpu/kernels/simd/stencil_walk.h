@@ -37,7 +37,8 @@ TILECONV_INLINE void correlate_walk(const StencilWalk<T>& walk, Lanes lanes) {
   const auto take_input = [&](bool is_inside) TILECONV_INLINED {
     V fresh = load(walk.bias);
     TILECONV_UNROLL
-    for (int run = 0; run < kRuns && is_inside; ++run) {
+    for (int run = 0; run < kRuns; ++run) {
+      if (!is_inside) continue;
       const V input = loaded_once<kWalkedTaps>(lanes.load(walk.in[run] + at));
       older = fma(input, weights[run][2], older);
       newer = fma(input, weights[run][1], newer);
@@ -77,7 +78,8 @@ TILECONV_INLINE void reduce_walk(const StencilWalk<T>& walk, Lanes lanes) {
     const V fresh = has_output ? lanes.load(walk.out + in_out) : V{};
     total += fresh;
     TILECONV_UNROLL
-    for (int run = 0; run < kRuns && is_inside; ++run) {
+    for (int run = 0; run < kRuns; ++run) {
+      if (!is_inside) continue;
       const V input = loaded_once<kWalkedTaps>(lanes.load(walk.in[run] + at));
       sums[run][0] = fma(input, fresh, sums[run][0]);
       sums[run][1] = fma(input, newer, sums[run][1]);
