@@ -175,6 +175,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main(options: argparse.Namespace, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     print(describe_machine())
     speeds = {}
     for model in options.model:
