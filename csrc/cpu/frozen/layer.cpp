@@ -52,9 +52,10 @@ class FrozenLayer::Kept {
     }
     auto plan =
         std::make_shared<const PassPlan>(pass.problem, pass.pass, options, Weights::constant);
-    // With a stride, a plan has more to stage and to transform than its estimate allows for.
-    const double margin = std::ranges::max(pass.problem.extents(&Axis::stride)) > 1 ? 1.15 : 1;
-    if (!options.family && dense_cycles(kernels, pass) < margin * plan->cycles()) plan = nullptr;
+    // A plan stages and transforms, for few positions, with more stalls than its estimate allows
+    // for.
+    constexpr double kMargin = 1.15;
+    if (!options.family && dense_cycles(kernels, pass) < kMargin * plan->cycles()) plan = nullptr;
     auto weights = plan ? packed(*plan, pass, threads) : nullptr;
     plans_.push_front({pass.problem, pass.pass, options, std::move(plan), std::move(weights)});
     while (plans_.size() > kMostPlans || packings() > kMostPackings) plans_.pop_back();
