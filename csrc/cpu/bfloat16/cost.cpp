@@ -1,4 +1,5 @@
-// No rate here has been fitted to timings. They count instructions, and err on the slow side.
+// The rates count instructions, and err on the slow side. They have been compared with timings of
+// AVX512-BF16, but not of AMX.
 #include <algorithm>
 
 #include "cpu/bfloat16/bfloat16.h"
@@ -13,6 +14,8 @@ constexpr Rate kMove{"pair_move", 4};
 constexpr Rate kTranspose{"pair_transpose", 14};
 constexpr Rate kPackPairs{"pair_pack", 28};
 constexpr Rate kReadAgain{"pair_read_again", 8};
+// For each value that is moved alone.
+constexpr Rate kGather{"pair_gather", 8};
 // For each copy or product, with its configuration of AMX.
 constexpr Rate kCall{"pair_call", 700};
 
@@ -31,7 +34,7 @@ Cost move(const TensorLayout& tensor, Index step, bool tile_is_planar) {
   if (planar == tile_is_planar && (spacing == 1 || spacing == 2)) {
     return vectors_of(along * spacing) * real(across) / real(width) * kMove;
   }
-  if (spacing != 1) return real(tensor.channels) * kElement;
+  if (spacing != 1) return real(tensor.channels) * kGather;
   return vectors_of(along) * real(round_up(across, kSumLanes)) / real(width) * kTranspose;
 }
 
