@@ -14,11 +14,11 @@
 namespace tileconv::cpu {
 namespace {
 
-// Beside kBlockSteps, the bounds of an ic_block.
-constexpr Index kMostInputs = 160;
+// Beside kBlockSteps, the bounds of an ic_block. Whole positions are read in order, and many planes
+// would leave short rows.
+constexpr Index kMostInputs = 256;
+constexpr Index kMostPlanes = 160;
 constexpr Index kMostInputsOfGroups = 20;
-// A product passes over the outputs once, so only this many of them count against L2.
-constexpr Index kCachedOutputs = 160;
 // The output channels of a share, which are staged at once.
 constexpr Index kMostOutputs = 256;
 // With vectors across positions, the vectors of sums of a product stay in L2.
@@ -29,8 +29,9 @@ constexpr Index kLeastRows = 12;
 enum Buffer : std::uint8_t { kInput, kOutput, kLaneSums };
 
 Index choose_ic_block(const Job& job) {
+  const Index of_layout = job.correlation.planar() ? kMostPlanes : kMostInputs;
   const Index most = std::min(kBlockSteps / job.correlation.taps(),
-                              job.blocking().across_groups ? kMostInputsOfGroups : kMostInputs);
+                              job.blocking().across_groups ? kMostInputsOfGroups : of_layout);
   const Split blocks(job.correlation.input.channels, input_blocking(job).channel_unit(), most);
   return std::max<Index>(1, blocks.largest());
 }
@@ -44,9 +45,10 @@ struct Tiling {
       job.by_position() ? std::min(ic_block * taps, kBlockSteps) : ic_block * taps;
   const Reduction shares = choose_shares();
   const Index outputs = shares.outputs.largest();
-  const DirectTiles tiles{job,
-                          {shares.groups.largest(), ic_block, std::min(outputs, kCachedOutputs)},
-                          wanted_chunks(job, shares)};
+  // A product passes over the outputs once, so some planes of them are left out of L2's budget.
+  const Index cached_outputs = job.correlation.planar() ? std::min(outputs, kMostPlanes) : outputs;
+  const DirectTiles tiles{
+      job, {shares.groups.largest(), ic_block, cached_outputs}, wanted_chunks(job, shares)};
   // If one register tile reads whole positions, its steps pass through the tensor in order.
   const bool output_in_place = job.vectors == VectorAxis::channels &&
                                tiles.usable_in_place(job.correlation.output) &&
@@ -61,7 +63,7 @@ struct Tiling {
     const Index output_unit =
         job.vectors == VectorAxis::channels ? job.kernels.lanes : job.kernels.tile_columns;
     const Index most_outputs = job.by_position()
-                                   ? std::min(kMostSumVectors / rows_at_once, kCachedOutputs)
+                                   ? std::min(kMostSumVectors / rows_at_once, kMostPlanes)
                                    : kMostOutputs / job.blocking().group_unit();
     const Index input_unit =
         round_up(ceil_div(kLeastRows, taps), input_blocking(job).channel_unit());
