@@ -62,6 +62,7 @@ constexpr const char* kVariants[] = {
     "shared input",
     "squares in place",
     "thin parts",
+    "thin parts in rows",
 };
 // Likewise on a bfloat16 unit.
 constexpr const char* kVariantsOfUnits[] = {
@@ -223,6 +224,19 @@ void check_streamed(Random& random, Index variant) {
   }
 }
 
+// Winograd's method streams squares in place, or a staged tile if the positions lie far apart.
+void check_streamed_squares(Random& random, bool staged) {
+  const Index channels = staged ? 144 : 32, height = random.pick({141, 142}),
+              width = staged ? 209 : 931;
+  Problem p{.rank = 2, .in_channels = 1, .out_channels = channels};
+  p.axes[1] = {.input = height, .output = height, .kernel = 3, .pad = 1};
+  p.axes[2] = {.input = width, .output = width, .kernel = 3, .pad = 1};
+  p.x = {0, 1, {0, width, 1}};
+  p.y = {0, 1, {0, width * channels, channels}};
+  p.w = {0, p.taps(), p.taps(), {0, 3, 1}};
+  check_case(random, p, Pass::forward, {.family = Family::winograd}, true);
+}
+
 // Nor have they the weights of a wide linear layer.
 void check_wide(Random& random, const std::string& isa, Pass pass) {
   const Index inputs = random.pick({600, 1301}), outputs = inputs == 600 ? 1328 : 605;
@@ -364,6 +378,12 @@ int run_cases(Index count, Index first_seed) {
         const bool streams = lanes == 16 || (lanes == 8 && variant % 4 == 3);
         if (streams && !trace.seen.notes.contains("streamed"))
           throw std::runtime_error("nothing was streamed");
+      }
+      if ((seed + 1) % kCasesForOneStreamed == kCasesForOneStreamed / 2) {
+        current_case += "then streamed squares\n";
+        check_streamed_squares(random, seed / kCasesForOneStreamed % 2 == 1);
+        if (lanes == 16 && !trace.seen.notes.contains("streamed"))
+          throw std::runtime_error("no square was streamed");
       }
       if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
         current_case += "then both gradients\n";

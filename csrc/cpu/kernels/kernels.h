@@ -165,6 +165,7 @@ struct Transform {
   // For squares in a tensor: the rows and columns that lie inside it. The others are read as zeros,
   // and not written. The columns count from the first square's, and each block is `advance` on.
   Index row_begin = 0, row_end = kSide, column_begin = 0, column_end = kSide, advance = 0;
+  bool streams = false;  // Of `contract`, unless it adds. See Traffic.
 };
 
 struct TransformKernels {

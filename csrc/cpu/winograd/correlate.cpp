@@ -261,6 +261,7 @@ class WinogradCorrelate::Worker {
       for (Index group = 0; group < groups_.size; ++group) multiply(group, some);
       contract(some);
     }
+    if (streams_) finish_streaming();
   }
 
  private:
@@ -268,7 +269,7 @@ class WinogradCorrelate::Worker {
   void prefetch_next(Index task, Range outputs, bool last) {
     const Tasks& tasks = shared_.tasks;
     queue_.clear();
-    for (Index box = boxes_.begin; box < boxes_.end(); ++box) {
+    for (Index box = boxes_.begin; box < boxes_.end() && !streams_; ++box) {
       tiles_.prefetch_output(views_.output, {box, groups_, outputs}, queue_);
     }
     Index next = task + 1;
@@ -373,7 +374,7 @@ class WinogradCorrelate::Worker {
     for (Index i = 0; i < boxes_.size; ++i) {
       const Points points = Points{output_, scratch_[kOutputPoints]}.from(i * tiles_.output_rows());
       const Place place{boxes_.begin + i, groups_, outputs};
-      if (!tiles_.contract_output(views_.output, place, scratch_[kStaging], points, bias))
+      if (!tiles_.contract_output(views_.output, place, scratch_[kStaging], points, bias, streams_))
         shared_.finite = false;
       if (shared_.epilogue != nullptr)
         shared_.epilogue->apply(views_.output, tiles_.output_region(place));
@@ -403,6 +404,7 @@ class WinogradCorrelate::Worker {
                          kernels_.dtype};
   const Points input_points_{input_,
                              shared_.input_points ? shared_.input_points : scratch_[kInputPoints]};
+  const bool streams_ = shared_.epilogue == nullptr && tiles_.streams(views_.output, output_);
   Range groups_, boxes_;
   Index first_row_ = 0;  // Among the input's points.
   SquareLists squares_;

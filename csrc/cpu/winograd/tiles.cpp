@@ -5,6 +5,7 @@
 #include "cpu/driver/cost.h"
 #include "cpu/driver/ordered_sums.h"
 #include "cpu/runtime/trace.h"
+#include "cpu/winograd/thin_parts.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -189,36 +190,19 @@ Tile WinogradTiles::tile_of(const View& view, const Region& region, const PointL
           staging};
 }
 
-// Thin parts pass through a planar tile, which lies behind `tile` and has a plane for each channel
-// of each part.
 void WinogradTiles::move(Direction direction, const View& view, const Region& region,
-                         const PointLayout& layout, const Tile& tile) const {
-  const Kernels& kernels = job_.kernels;
-  const auto copy = direction == Direction::load ? load_tile : store_tile;
+                         const PointLayout& layout, const Tile& tile, Traffic traffic) const {
   if (usable_in_place(view, layout)) return;
-  if (!layout.thin) return copy(kernels, view, region, tile, {});
-  note("thin parts");
-  Region of_part = region;
-  Coordinates size{region.runs[0].count, region.runs[1].count};
-  for (int i = 0; i < 2; ++i) size[i + 2] = region.runs[i + 2].count / layout.parts[i];
-  const Index channels = layout.part_count() * layout.part_stride;
-  const Tile planes{{{}, region.groups.size, channels, size, kernels.dtype},
-                    tile.data + tile.layout.elements};
-  const TileLayout& strides = planes.layout;
-  const View of_planes({kernels.dtype, region.groups.size, strides.group_stride, channels,
-                        strides.channel_stride, size, strides.stride},
-                       planes.data.data);
-  const Region whole = box_region({0, region.groups.size}, {0, channels}, {.size = size});
-  if (direction == Direction::store) store_tile(kernels, of_planes, whole, tile);
-  for (Index part = 0; part < layout.part_count(); ++part) {
-    for (int i = 0; i < 2; ++i) {
-      const Run& run = region.runs[i + 2];
-      of_part.runs[i + 2] = {run.first + shape_.part_along(part, i), size[i + 2],
-                             run.step * layout.parts[i]};
-    }
-    copy(kernels, view, of_part, planes.from(0, part * layout.part_stride), {});
-  }
-  if (direction == Direction::load) load_tile(kernels, of_planes, whole, tile);
+  if (layout.thin)
+    return move_thin_parts(job_.kernels, direction, view, region, layout.parts, tile);
+  (direction == Direction::load ? load_tile : store_tile)(job_.kernels, view, region, tile,
+                                                          traffic);
+}
+
+// Short planar rows would mostly begin and end within a cache line.
+bool WinogradTiles::streams(const View& output, const PointLayout& layout) const {
+  return output.channel_stride == 1 && !layout.thin && job_.has_compute_type() &&
+         output.channels % job_.kernels.lanes == 0 && worth_streaming(job_.kernels, output, false);
 }
 
 // Calls transform(batch, offset) for batches that cover the squares of a tile. The offset is that
@@ -313,17 +297,18 @@ void WinogradTiles::expand_output(const View& output, const Place& place, Addres
 }
 
 bool WinogradTiles::contract_output(const View& output, const Place& place, Address staging,
-                                    const Points& points, Address bias) const {
+                                    const Points& points, Address bias, bool streams) const {
   const Region region = output_region(place);
   const Tile tile = tile_of(output, region, points.layout, staging);
   bool finite = true;
   const auto contract = [&](Transform& batch, Index offset) {
+    batch.streams = streams && usable_in_place(output, points.layout);
     batch.start = bias ? Start::column_bias : Start::zero;
     if (bias) batch.bias.data = (bias + offset).data;
     finite &= job_.kernels.output_transforms[shape_.side].contract(batch);
   };
   for_each_row(output, region, tile, box(place.box).size, output_strides_, points, contract);
-  move(Direction::store, output, region, points.layout, tile);
+  move(Direction::store, output, region, points.layout, tile, {.streams = streams});
   return finite;
 }
 

@@ -87,7 +87,10 @@ class WinogradTiles {
                      const Tile& bias) const;
   // `bias` is laid out like a row, or null. False if a result is NaN or infinite.
   bool contract_output(const View& output, const Place& place, Address staging,
-                       const Points& points, Address bias) const;
+                       const Points& points, Address bias, bool streams) const;
+
+  // Whether results of this layout can be written past the caches, and should be.
+  bool streams(const View& output, const PointLayout& layout) const;
 
   Region output_region(const Place& place) const;
   void prefetch_input(const View& input, const Place& place, PrefetchQueue& queue) const;
@@ -104,7 +107,7 @@ class WinogradTiles {
   Tile tile_of(const View& view, const Region& region, const PointLayout& layout,
                Address staging) const;
   void move(Direction direction, const View& view, const Region& region, const PointLayout& layout,
-            const Tile& tile) const;
+            const Tile& tile, Traffic traffic = {}) const;
   template <class Visit>
   void for_each_row(const View& view, const Region& region, const Tile& tile,
                     const Coordinates& squares, const Coordinates& strides, const Points& points,

@@ -189,7 +189,7 @@ void expand(const Transform& transform) {
   }
 }
 
-template <class T, class Rule, bool kAdd>
+template <class T, class Rule, bool kAdd, bool kStreams = false>
 bool contract_squares(const Transform& transform) {
   const Transform t = transform;
   alignas(kVectorBytes) T copy[Rule::kOut * Rule::kOut * kLanes<T>];
@@ -206,10 +206,12 @@ bool contract_squares(const Transform& transform) {
                                 t.point_stride, crossed ? copy : square, border.row_stride,
                                 border.column_stride, [&](T* to, Vector<T> value) {
                                   square_total += value;
-                                  store(to, value + (kAdd ? load(to) : bias));
+                                  store_or_stream(to, value + (kAdd ? load(to) : bias),
+                                                  kStreams && !crossed);
                                 });
       if (crossed)
-        border.for_each_inside(copy, square, [](T* from, T* to) { store(to, load(from)); });
+        border.for_each_inside(copy, square,
+                               [](T* from, T* to) { store_or_stream(to, load(from), kStreams); });
       // Times zero, so that overflow can't depend on which squares share a call.
       total += square_total * T{0};
     }
@@ -219,6 +221,8 @@ bool contract_squares(const Transform& transform) {
 
 template <class T, class Rule>
 bool contract(const Transform& transform) {
+  if (kStreamsLines<T> && transform.streams)
+    return contract_squares<T, Rule, false, kStreamsLines<T>>(transform);
   return transform.start == Start::previous ? contract_squares<T, Rule, true>(transform)
                                             : contract_squares<T, Rule, false>(transform);
 }
