@@ -150,7 +150,8 @@ void multiply_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, 
 
 template <class T, int kRows, int kColumns>
 void walk_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, Ahead& next) {
-  if constexpr (is_unrolled<T>(kRows, kColumns)) {
+  constexpr bool kTall = kIsSingle<T> && kColumns == 2 && kRows > kTileRows;  // For thin layers.
+  if constexpr (is_unrolled<T>(kRows, kColumns) || kTall) {
     const bool dense = product.a_step == 1 && product.run_count == 1;
     if (dense && next.pace <= kSlowPace)
       return multiply_panel_tiles<T, kRows, kColumns, Walk::dense_paced>(product, tiles, next);
