@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import lightning
@@ -161,4 +162,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    # Python 3.11's child hangs if it is forked while a thread of gloo's is setting out to take the
+    # GIL. A pause lets those finish with the last collective before a loader starts its workers.
+    os.register_at_fork(before=lambda: time.sleep(0.02))
     main(Path(sys.argv[1]))
