@@ -95,13 +95,16 @@ def test_a_compiled_resnet_fine_tunes_as_stock_does(training):
     gradients(ours, batch)  # Capturing runs torch's operators, on fakes.
     with running_only_ours("tileconv::_norm", "tileconv::_max_pool", "tileconv::_linear"):
         output, gradient = gradients(ours, batch)
-    # With the batch's statistics, stock's own float32 gradient is further off than the bound.
     wide_batch = {**batch, "pixel_values": batch["pixel_values"].double()}
+    wide = tileconv.compile(copy.deepcopy(stock).double())
     gradients(stock.double(), wide_batch)  # Its buffers must move as often as ours.
     stock_output, stock_gradient = gradients(stock, wide_batch)
     assert torch.equal(output.logits.argmax(-1), stock_output.logits.argmax(-1))
     assert relative_error(output.logits, stock_output.logits) < 1e-4
-    assert relative_error(gradient, stock_gradient) < 1e-2
+    # With the batch's statistics, the pixels' last bits move any float32 gradient by up to 4%,
+    # stock's too. Only float64 can tell a small fault from that.
+    assert relative_error(gradient, stock_gradient) < (1e-1 if training else 1e-2)
+    assert relative_error(gradients(wide, wide_batch)[1], stock_gradient) < 1e-10
 
     losses = fine_tuning_losses(ours, batch)
     assert losses[-1] < losses[0]
