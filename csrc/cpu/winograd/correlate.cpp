@@ -9,32 +9,12 @@
 
 #include "cpu/runtime/trace.h"
 #include "cpu/winograd/flat_outputs.h"
+#include "cpu/winograd/sizes.h"
 #include "cpu/winograd/weights.h"
 #include "cpu/winograd/winograd.h"
 
 namespace tileconv::cpu {
 namespace {
-
-// With shared weights, the points of a round should stay in L2, but have enough rows for each
-// weight, which comes from further out.
-constexpr Index kPointBytes = 384 << 10;
-constexpr Index kLeastRows = 32;
-constexpr Index kMostRows = 96;
-// Up to here, the weights are used too seldom to be worth writing out.
-constexpr Index kRowsToShareInput = 100;
-constexpr Index kMostSharedRows = 256;
-// Fewer would be too few tasks.
-constexpr Index kOutputsToShareInput = 64;
-// What a task transforms for itself at once.
-constexpr Index kOwnWeightBytes = 9 << 18;
-// The same of weights that need no staging, for each output. They then stay in L2.
-constexpr Index kOrderedTerms = 64;
-// One box is the least that a thread takes, also in a team too large to keep much scratch.
-constexpr Index kBoxBytes = 1 << 20;
-constexpr Index kMostSquaresInBox = 64;
-// Of one product. Rounding errors grow with its steps.
-constexpr Index kMostInputs = 256;
-constexpr Index kMostSteps = 512;
 
 // A task transforms either its input or its weights.
 enum Buffer : std::uint8_t {
@@ -44,86 +24,6 @@ enum Buffer : std::uint8_t {
   kInputPoints,
   kWeights = kInputPoints
 };
-
-struct Sizes {
-  Index oc_block, ic_block;
-  bool shares_input;
-  Index rows, squares;  // Of a round, and of a box.
-  Index wanted_boxes;
-};
-
-// All but the rows.
-Sizes choose_blocks(const Job& job, const Squares& shape) {
-  const Correlation& correlation = job.correlation;
-  const Index lanes = job.kernels.lanes;
-  const Index inputs = correlation.input.channels, outputs = correlation.output.channels;
-  const Index depth_taps = correlation.axes[0].taps;
-  const Index pair_bytes = kPoints * job.element_bytes() * shape.parts() * depth_taps;
-  const bool few_rows = volume(shape.extents) * shape.sheets() <= kRowsToShareInput;
-  const Index weight_bytes = pair_bytes * inputs * round_up(outputs, lanes) * job.problem.groups;
-  const Index given_bytes = correlation.weights.elements() * job.element_bytes();
-  const Index most_shared_bytes = std::min(kSharedBytes * 15 / 16, kThreadBytes + 4 * given_bytes);
-  Sizes sizes{.oc_block = job.block_of(outputs),
-              .shares_input = (few_rows && outputs >= kOutputsToShareInput) ||
-                              weight_bytes >= most_shared_bytes};
-  const Index input_parts = shape.axes[0].input_parts * shape.axes[1].input_parts;
-  Index most_inputs = std::min(kMostInputs, kMostSteps / (depth_taps * input_parts));
-  if (sizes.shares_input) {
-    const bool is_constant = job.weights == Weights::constant;
-    if (shape.parts() > 1 || is_constant) {
-      sizes.oc_block =
-          Split(outputs, lanes, std::max<Index>(32, job.kernels.tile_columns * lanes)).largest();
-    }
-    most_inputs =
-        std::min(most_inputs, is_constant ? kOrderedTerms / (shape.parts() * depth_taps)
-                                          : kOwnWeightBytes / (pair_bytes * sizes.oc_block));
-  }
-  sizes.ic_block = Split(inputs, lanes, most_inputs).largest();
-  return sizes;
-}
-
-Sizes choose_sizes(const Job& job, const Squares& shape) {
-  Sizes sizes = choose_blocks(job, shape);
-  const Correlation& correlation = job.correlation;
-  const Index lanes = job.kernels.lanes;
-  const Index inputs = correlation.input.channels, outputs = correlation.output.channels;
-  const Index groups = groups_of_tasks(job).largest();
-  const auto bytes_of_row = [&](Index channels, const std::array<Index, 2>& parts) {
-    return kPoints * job.element_bytes() * groups * round_up(channels * parts[0] * parts[1], lanes);
-  };
-  const Index input_bytes = bytes_of_row(inputs, shape.input_parts());
-  const Index output_bytes = bytes_of_row(sizes.oc_block, shape.output_parts());
-  // The halo along the depth about doubles the input's rows.
-  const Index depth_halo = correlation.axes[0].taps > 1 ? 2 : 1;
-  const Index tasks = wanted_tasks(job.cycles);
-  if (sizes.shares_input) {
-    const Index rows = std::min({kMostSharedRows, kThreadBytes / 3 / output_bytes,
-                                 kSharedBytes / 2 / (input_bytes * depth_halo)});
-    const Index staged_bytes = bytes_of_row(job.block_of(inputs), shape.input_parts()) * depth_halo;
-    // Each round has enough boxes for the threads that its outputs can't feed.
-    const Index cuts = ceil_div(tasks, ceil_div(outputs, lanes));
-    sizes.rows = std::max<Index>(1, rows);
-    sizes.squares = std::min({kMostSquaresInBox, sizes.rows / cuts,
-                              2 * kBoxBytes / std::max(staged_bytes, output_bytes)});
-    sizes.wanted_boxes =
-        std::max(cuts, ceil_div(tasks, 2 * ceil_div(inputs, job.block_of(inputs))));
-  } else {
-    const Index row_bytes = input_bytes + output_bytes;
-    const Index rows =
-        std::min(std::clamp(kPointBytes / row_bytes, kLeastRows * depth_halo, kMostRows),
-                 kThreadBytes * 3 / 8 / (input_bytes * depth_halo + output_bytes));
-    sizes.rows = std::max<Index>(1, rows);
-    // That halo is transformed for each box, so there a box is a whole round.
-    sizes.squares =
-        depth_halo > 1
-            ? sizes.rows
-            : std::min({sizes.rows * 3 / 2, kMostSquaresInBox, kBoxBytes / row_bytes + 1});
-    sizes.wanted_boxes =
-        ceil_div(tasks, job.problem.groups / groups * ceil_div(outputs, sizes.oc_block));
-  }
-  sizes.squares = std::max<Index>(1, sizes.squares);
-  return sizes;
-}
 
 class WinogradCorrelate final : public Driver {
  public:
@@ -174,7 +74,7 @@ class WinogradCorrelate final : public Driver {
 
   const Squares shape_ = *squares_of(job_);
   const double needed_share_ = shape_.needed_share();
-  const Sizes sizes_ = choose_sizes(job_, shape_);
+  const WinogradSizes sizes_ = choose_sizes(job_, shape_);
   const WinogradTiles tiles_{job_, shape_, sizes_.squares, sizes_.wanted_boxes};
   const Split rounds_{tiles_.boxes(), 1,
                       (sizes_.rows + tiles_.output_rows() / 3) / tiles_.output_rows()};
@@ -196,7 +96,7 @@ WinogradCorrelate::Tasks WinogradCorrelate::tasks_for(Index threads, Index share
   Tasks tasks{Split(outputs, sizes_.oc_block), tiles_.groups(), rounds_};
   // Shorter rounds read the weights more often, and each piece of the outputs transforms the input.
   while (!keeps_busy(tasks.count(), threads)) {
-    const bool long_rounds = tasks.rounds.largest() * tiles_.output_rows() > kLeastRows / 2;
+    const bool long_rounds = tasks.rounds.largest() * tiles_.output_rows() > kLeastRoundRows / 2;
     if (tasks.rounds.divisible() && (long_rounds || !tasks.outputs.divisible())) {
       tasks.rounds.add_piece();
     } else if (tasks.outputs.divisible()) {

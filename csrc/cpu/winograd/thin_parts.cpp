@@ -21,14 +21,15 @@ void move_through_planes(const Kernels& kernels, Direction direction, const View
   const auto copy = direction == Direction::load ? load_tile : store_tile;
   if (direction == Direction::store) store_tile(kernels, of_planes, whole, tile);
   Region of_part = region;
-  for (Index part = 0; part < parts[0] * parts[1]; ++part) {
-    const std::array along{part / parts[1], part % parts[1]};
-    for (int i = 0; i < 2; ++i) {
-      const Run& run = region.runs[i + 2];
-      of_part.runs[i + 2] = {run.first + along[i], size[i + 2], run.step * parts[i]};
+  Index first_channel = 0;
+  for_each_position({1, 1, parts[0], parts[1]}, [&](const Coordinates& part) {
+    for (const int a : {2, 3}) {
+      const Run& run = region.runs[a];
+      of_part.runs[a] = {run.first + part[a], size[a], run.step * parts[a - 2]};
     }
-    copy(kernels, view, of_part, planes.from(0, part * region.channels.size), {});
-  }
+    copy(kernels, view, of_part, planes.from(0, first_channel), {});
+    first_channel += region.channels.size;
+  });
   if (direction == Direction::load) load_tile(kernels, of_planes, whole, tile);
 }
 
