@@ -14,6 +14,9 @@ constexpr Rate kPositionsFma{"positions_fma", 1.02};
 constexpr Rate kAddLanes{"add_lanes", 12};
 // For each vector of weights, or of their gradient. They are too many for L2 where this matters.
 constexpr Rate kPackFromMemory{"pack_from_memory", 14};
+// For each vector that a pointwise layer transposes, where it could have read it in place. Its
+// products are too short to hide the wait for memory.
+constexpr Rate kUnhiddenRead{"unhidden_read", 7};
 constexpr Rate kCopySetUp{"copy_set_up", 700};
 // In aligned loads: a broadcast, an unaligned vector, and one that streams from L2, as both
 // operands of such a weight gradient do.
@@ -32,7 +35,11 @@ Cost stage_one_input(const Job& job) {
     // With many taps, too few channels are staged at once to fill a transposition.
     const bool gathers =
         input.channels_last() && correlation.taps() * job.kernels.lanes > kBlockSteps;
-    return gathers ? elements * kElement : move_planes(job, input, correlation.axes[2].stride());
+    if (gathers) return elements * kElement;
+    const Cost move = move_planes(job, input, correlation.axes[2].stride());
+    const bool is_needless = correlation.pointwise() && !correlation.planar() &&
+                             job.has_compute_type() && job.pass != Pass::weight_gradient;
+    return is_needless ? move + elements / real(job.kernels.lanes) * kUnhiddenRead : move;
   }
   if (!input.channels_last()) return move_planes(job, input, 1);
   return elements / real(job.kernels.lanes) * kCopy;
