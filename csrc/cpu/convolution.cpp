@@ -5,7 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "cpu/after_norm.h"
+#include "cpu/fusion.h"
 #include "cpu/plan/pass_plan.h"
 #include "cpu/runtime/trace.h"
 
@@ -75,9 +75,13 @@ void run(const Problem& problem, Pass pass, const Operands& operands, const Opti
   if (trace != nullptr) trace->seen.serial_seconds += omp_get_wtime() - start;
 }
 
-bool run_after(Prologue& prologue, const Problem& problem, Pass pass, const Operands& operands,
+Fusible fusible(const Problem& problem, Pass pass, const Options& options) {
+  return kept_plan({problem, pass, options})->fusible();
+}
+
+bool run_fused(const Fusion& fusion, const Problem& problem, Pass pass, const Operands& operands,
                const Options& options, int threads) {
-  return kept_plan({problem, pass, options})->run_after(prologue, operands, threads);
+  return kept_plan({problem, pass, options})->run_fused(fusion, operands, threads);
 }
 
 }  // namespace tileconv::cpu

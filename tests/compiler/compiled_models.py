@@ -140,7 +140,10 @@ def forward_operators(model, *inputs):
 
 
 def ours_in(counts):
-    return {n.removeprefix("tileconv::"): c for n, c in counts.items() if "tileconv::" in n}
+    """A linked operator counts as its plain form."""
+    names = (name for name in counts.elements() if "tileconv::" in name)
+    plain = (name.removeprefix("tileconv::").removeprefix("_linked") for name in names)
+    return dict(Counter("convolution" if name == "_convolution" else name for name in plain))
 
 
 def assert_same_step(stock, compiled, *inputs, tolerance=1e-9):

@@ -90,7 +90,7 @@ def test_a_checkpoint_is_fused_and_runs_again_with_the_same_masks(reentrant):
     output = compiled(maps().requires_grad_().clone())
     with operators_run() as counts:
         output.sum().backward()
-    assert counts["tileconv::_norm_convolution"] == 2
+    assert ours_in(counts)["_norm_convolution"] == 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -10,8 +10,8 @@
 #include "cpu/norm/activate.h"
 #include "cpu/norm/layer_norm.h"
 #include "cpu/norm/norm.h"
+#include "fusion_case.h"
 #include "guarded_tensor.h"
-#include "prologue_case.h"
 #include "random_problem.h"
 
 namespace tileconv::test {
@@ -84,6 +84,11 @@ class NormCase {
     adds_ = kind_ != layer && problem_.activation.kind <= ActivationKind::relu && random_.one_in(2);
     const Index elements = shape_.batch * shape_.channels * shape_.positions;
     for (auto* tensor : {&x_, &residual_, &grad_}) *tensor = random_tensor(elements);
+    // The gradient may come in two terms, of which the second may have no positions.
+    has_second_ = (kind_ == measured || kind_ == running) && random_.one_in(3);
+    second_is_small_ =
+        has_second_ && shape_.channels_last && shape_.channels > 1 && random_.one_in(2);
+    second_ = random_tensor(second_is_small_ ? shape_.batch * shape_.channels : elements);
     for (auto* tensor : {&weight_, &bias_}) *tensor = random_tensor(shape_.channels);
     for (int i = 0; i < kResults; ++i)
       results_[i] = random_tensor(i < kWeightGrad ? elements : shape_.channels);
@@ -144,9 +149,12 @@ class NormCase {
       const double normal = (x_->get(at) - mean[g]) * inverse(g);
       const double z = normal * weight_->get(c) + bias_->get(c) + (adds_ ? residual_->get(at) : 0);
       // At a kink, rounding decides the derivative.
-      if (std::abs(z - 3 * std::round(z / 3)) < 1e-3) grad_->set(at, 0);
+      const Index sample = at / (shape_.channels * shape_.positions);
+      const double second =
+          has_second_ ? second_->get(second_is_small_ ? sample * shape_.channels + c : at) : 0;
+      if (std::abs(z - 3 * std::round(z / 3)) < 1e-3) grad_->set(at, -second);
       const auto [value, derivative] = activate(problem_.activation.kind, z);
-      const double gated = grad_->get(at) * derivative;
+      const double gated = (grad_->get(at) + second) * derivative;
       expected_[kY][at] = value;
       expected_[kResidualGrad][at] = gated;
       expected_[kWeightGrad][c] += gated * normal;
@@ -192,7 +200,9 @@ class NormCase {
       if (problem_.measures) measure_statistics(problem_, x, statistics_.data(), execution);
       cpu::Norm norm(problem_, statistics_.data(), address(weight_), address(bias_), execution);
       norm.forward(x, residual, y);
-      norm.backward(x, adds_ ? y : nullptr, grad, {x_grad, residual_grad, weight_grad, bias_grad});
+      norm.backward(x, adds_ ? y : nullptr,
+                    {grad, has_second_ ? second_->data() : nullptr, second_is_small_},
+                    {x_grad, residual_grad, weight_grad, bias_grad});
     }
   }
 
@@ -215,30 +225,35 @@ class NormCase {
   Kind kind_;
   cpu::NormProblem problem_{.eps = kEps};
   cpu::ChannelShape& shape_ = problem_.shape;
-  bool adds_;
-  Tensor x_, residual_, grad_, weight_, bias_, results_[kResults];
+  bool adds_, has_second_, second_is_small_;
+  Tensor x_, residual_, grad_, second_, weight_, bias_, results_[kResults];
   Values statistics_, expected_[kResults];
   double largest_inverse_ = 1;
 };
 
 int run_cases(Index cases, Index first_seed) {
-  constexpr Index kCasesOfPrologue = 5;  // One in so many, since convolutions take longer.
-  Index prologues = 0;
+  constexpr Index kCasesOfFusion = 5;  // One in so many, since convolutions take longer.
+  FusionCase::Counts fused;
   for (Index seed = first_seed; seed < first_seed + cases; ++seed) {
     NormCase one(seed);
     for (const std::string& isa : cpu::available_isas()) {
       std::string fault = one.check(isa);
-      if (fault.empty() && seed % kCasesOfPrologue == 0)
-        fault = PrologueCase(seed).check(isa, prologues);
+      if (fault.empty() && seed % kCasesOfFusion == 0) fault = FusionCase(seed).check(isa, fused);
       if (fault.empty()) continue;
       std::printf("seed %lld on %s: %s\n", static_cast<long long>(seed), isa.c_str(),
                   fault.c_str());
       return 1;
     }
   }
-  std::printf("%lld cases of norms are right, and %lld passes with a prologue\n",
-              static_cast<long long>(cases), static_cast<long long>(prologues));
-  return prologues >= cases / (2 * kCasesOfPrologue) ? 0 : 1;
+  std::printf("%lld cases of norms are right\n", static_cast<long long>(cases));
+  // Each part of each family, unless the cases are too few to expect that.
+  const Index wanted = cases >= 200 ? 8 : 1;
+  Index reached = 0;
+  for (const auto& [part, count] : fused) {
+    std::printf("  %s: %lld\n", part.c_str(), static_cast<long long>(count));
+    reached += count > 0 ? 1 : 0;
+  }
+  return reached >= wanted ? 0 : 1;
 }
 
 }  // namespace

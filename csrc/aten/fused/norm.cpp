@@ -1,22 +1,27 @@
-// The operators _norm and _norm_convolution.
+// The operators _norm and _linked_norm.
 #include "aten/fused/norm.h"
 
 #include "aten/fused/tensors.h"
-#include "aten/operators.h"
-#include "aten/passes.h"
-#include "aten/results.h"
-#include "cpu/after_norm.h"
-#include "cpu/runtime/pages.h"
 
 namespace tileconv::aten::fused {
 namespace {
 
+// Whether it has one value for each sample and channel, as the gradient of a global mean has.
+bool is_spread_over_positions(const at::Tensor& grad) {
+  if (grad.dim() < 3 || grad.size(1) == 1) return false;
+  for (Index axis = 2; axis < grad.dim(); ++axis) {
+    if (grad.size(axis) > 1 && grad.stride(axis) != 0) return false;
+  }
+  return true;
+}
+
+// It may give its result twice, for two users. Their gradients are then added as they are read.
 class NormOperation final : public Operation {
  public:
   enum : std::uint8_t { kResidual = kNormOperands, kOperandCount };
 
   // After a residual, the activation is none or ReLU.
-  explicit NormOperation(NormCall call) : call_(std::move(call)) {}
+  NormOperation(NormCall call, bool twice) : call_(std::move(call)), twice_(twice) {}
 
   at::Tensor forward(const TensorList& operands, Wanted /*wanted*/, Saved& saved) override {
     const at::Tensor x = call_.dense_like_result(operands[kNormInput]);
@@ -30,21 +35,22 @@ class NormOperation final : public Operation {
     return result;
   }
 
-  TensorList backward(const at::Tensor& given_grad, const Saved& saved,
-                      Wanted wanted) const override {
-    const at::Tensor x = call_.dense_like_result(saved.operands[kNormInput]);
-    const at::Tensor result = call_.dense_like_result(saved.result);
-    const at::Tensor grad = call_.dense_like_result(given_grad);
-    TensorList grads(kOperandCount);
-    if (wanted[kNormInput]) grads[kNormInput] = call_.empty_like_result(x);
-    cpu::NormGradients places = NormCall::gradients(saved, wanted, grads);
-    if (wanted[kResidual]) {
-      grads[kResidual] = activates() ? call_.empty_like_result(x) : grad;
-      if (activates()) places.residual = grads[kResidual].mutable_data_ptr();
-    }
-    call_.kernels(saved).backward(x.const_data_ptr(), address_of(result).data,
-                                  grad.const_data_ptr(), places);
-    return grads;
+  TensorList further_results(const at::Tensor& result) override {
+    return twice_ ? TensorList{result.alias()} : TensorList();
+  }
+
+  TensorList backward(const at::Tensor& grad, const Saved& saved, Wanted wanted) const override {
+    return backward_of_sum(grad, {}, saved, wanted);
+  }
+
+  TensorList backward_of_all(const TensorList& grads, const Saved& saved,
+                             Wanted wanted) const override {
+    const bool in_order = grads[0].defined() && !is_spread_over_positions(grads[0]);
+    return backward_of_sum(grads[in_order ? 0 : 1], grads[in_order ? 1 : 0], saved, wanted);
+  }
+
+  at::Tensor joined(const TensorList& grads, const Saved& /*saved*/) const override {
+    return grads[0].defined() ? grads[0].add(grads[1]) : grads[1];
   }
 
   at::Tensor replay(const Saved& saved) const override {
@@ -55,134 +61,64 @@ class NormOperation final : public Operation {
  private:
   bool activates() const { return call_.activation().kind != ActivationKind::none; }
 
-  NormCall call_;
-};
-
-// A Settings that owns its lists.
-struct KeptSettings {
-  Settings view() const {
-    return {c10::fromIntArrayRefSlow(stride),
-            c10::fromIntArrayRefSlow(padding),
-            c10::fromIntArrayRefSlow(dilation),
-            transposed,
-            c10::fromIntArrayRefSlow(output_padding),
-            groups,
-            algorithm};
-  }
-
-  at::DimVector stride, padding, dilation;
-  bool transposed;
-  at::DimVector output_padding;
-  Index groups;
-  std::string algorithm;
-};
-
-// Depthwise and pointwise layers activate each tile as they read it. For the others, the activated
-// tensor lives while they run, and is computed again for the weight's gradient.
-class NormConvolution final : public Operation {
- public:
-  enum : std::uint8_t { kConvWeight = kNormOperands, kConvBias, kOperandCount };
-
-  NormConvolution(NormCall call, KeptSettings settings)
-      : call_(std::move(call)), settings_(std::move(settings)) {}
-
-  at::Tensor forward(const TensorList& operands, Wanted /*wanted*/, Saved& saved) override {
-    const at::Tensor x = call_.dense_like_result(operands[kNormInput]);
-    const at::Tensor &weight = operands[kConvWeight], bias = dense(operands[kConvBias]);
-    call_.take_statistics(x, saved);
-    saved.operands[kConvBias].reset();
-    const cpu::Norm norm = call_.kernels(saved);
-    if (tries_prologue()) {
-      const Geometry geometry = check_arguments(x, weight, bias, settings_.view());
-      at::Tensor output = empty_output(x, geometry);
-      cpu::Prologue prologue = norm.prologue();
-      if (cpu::run_after(prologue, problem_of(x, weight, output, geometry), Pass::forward,
-                         {{.x = x.const_data_ptr(),
-                           .w = weight.const_data_ptr(),
-                           .bias = address_of(bias).data},
-                          {.y = prepared(output)}},
-                         options(geometry), thread_count())) {
-        return output;
-      }
-    }
-    return convolution(activated(norm, x), weight, bias, settings_.view());
-  }
-
-  TensorList backward(const at::Tensor& grad, const Saved& saved, Wanted wanted) const override {
+  TensorList backward_of_sum(at::Tensor grad, at::Tensor second, const Saved& saved,
+                             Wanted wanted) const {
     const at::Tensor x = call_.dense_like_result(saved.operands[kNormInput]);
-    const at::Tensor& weight = saved.operands[kConvWeight];
-    cpu::Norm norm = call_.kernels(saved);
-    const GradientMask mask{wanted[kNormInput] || wanted[kNormWeight] || wanted[kNormBias],
-                            wanted[kConvWeight], wanted[kConvBias]};
-    cpu::Prologue prologue = norm.prologue();
-    std::optional<Gradients> of_layer = gated_gradients(prologue, grad, x, weight, mask);
-    const bool gated = of_layer.has_value();
-    if (!gated) {  // Only the weight's gradient reads the values of the layer's input.
-      of_layer = convolution_backward(grad, mask[kWeight] ? activated(norm, x) : x, weight,
-                                      settings_.view(), mask);
-    }
-    TensorList grads{{}, {}, {}, (*of_layer)[kWeight], (*of_layer)[kBias]};
-    if (!mask[kInput]) return grads;
-    const at::Tensor upstream = call_.dense_like_result((*of_layer)[kInput]);
-    if (wanted[kNormInput]) grads[kNormInput] = upstream;  // It is overwritten.
-    const cpu::NormGradients places = NormCall::gradients(saved, wanted, grads);
-    if (gated) {
-      norm.backward_after(prologue, x.const_data_ptr(), upstream.const_data_ptr(), places);
-    } else {
-      norm.backward(x.const_data_ptr(), nullptr, upstream.const_data_ptr(), places);
-    }
-    return grads;
-  }
+    const at::Tensor result = call_.dense_like_result(saved.result);
+    const bool is_small =
+        second.defined() && call_.channels_last() && is_spread_over_positions(second);
+    grad = call_.dense_like_result(grad);
+    second =
+        is_small
+            ? dense(second.as_strided(second.sizes().slice(0, 2), second.strides().slice(0, 2)))
+            : call_.dense_like_result(second);
 
-  at::Tensor replay(const Saved& saved) const override {
-    return convolution(
-        torch_activate(call_.replay_without_activation(saved), {}, {}, call_.activation()),
-        saved.operands[kConvWeight], saved.operands[kConvBias], settings_.view());
-  }
-
- private:
-  bool tries_prologue() const { return call_.may_be_prologue() && !settings_.transposed; }
-
-  static cpu::Options options(const Geometry& geometry) {
-    return {.algorithm = on_cpu(geometry.algorithm)};
-  }
-
-  static void* prepared(const at::Tensor& result) {
-    if (!result.defined()) return nullptr;
-    cpu::advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
-    return result.mutable_data_ptr();
-  }
-
-  at::Tensor activated(const cpu::Norm& norm, const at::Tensor& x) const {
-    at::Tensor result = call_.empty_like_result(x);
-    norm.forward(x.const_data_ptr(), nullptr, result.mutable_data_ptr());
-    return result;
-  }
-
-  std::optional<Gradients> gated_gradients(cpu::Prologue& prologue, const at::Tensor& grad,
-                                           const at::Tensor& x, const at::Tensor& weight,
-                                           GradientMask mask) const {
-    if (!tries_prologue() || !mask[kInput] || !mask[kWeight]) return {};
-    const Geometry geometry = check_backward_arguments(grad, x, weight, settings_.view());
-    Gradients grads = empty_gradients(x, weight, geometry, mask);
-    const Operands operands{
-        {.x = x.const_data_ptr(), .w = weight.const_data_ptr(), .y = grad.const_data_ptr()},
-        {.x = prepared(grads[kInput]),
-         .w = prepared(grads[kWeight]),
-         .bias = prepared(grads[kBias])}};
-    if (!cpu::run_after(prologue, problem_of(x, weight, grad, geometry, grads),
-                        Pass::both_gradients, operands, options(geometry), thread_count())) {
-      return {};
-    }
+    const bool defers = NormCall::defers(wanted), gated_is_new = activates() || second.defined();
+    at::Tensor gated, x_grad;
+    if (defers || wanted[kResidual]) gated = gated_is_new ? call_.empty_like_result(x) : grad;
+    if (wanted[kNormInput]) x_grad = defers ? gated : call_.empty_like_result(x);
+    TensorList grads(kOperandCount);
+    grads[kResidual] = gated;
+    cpu::NormGradients places = NormCall::gradients(x_grad, saved, wanted, grads);
+    (defers ? places.x : places.residual) = gated_is_new ? result_or_null(gated) : nullptr;
+    call_.kernels(saved).backward(x.const_data_ptr(), data_or_null(result),
+                                  {grad.const_data_ptr(), data_or_null(second), is_small}, places);
     return grads;
   }
 
   NormCall call_;
-  const KeptSettings settings_;
+  const bool twice_;
 };
 
-at::Tensor norm(const at::Tensor& input, const NormParameters& parameters,
-                const NormSettings& settings, const at::Tensor& residual, Activation activation) {
+TensorList linked_norm_operator(at::TensorList input, std::string_view kind, Index groups,
+                                OptionalTensor weight, OptionalTensor bias, OptionalTensor mean,
+                                OptionalTensor variance, bool use_input_stats, double momentum,
+                                double eps, OptionalTensor residual, std::string_view activation,
+                                double slope, bool twice) {
+  const TensorList links = checked_links(input);
+  const NormSettings settings{parse_norm_kind(kind), groups, use_input_stats, momentum, eps};
+  check_as_functional(input[0], settings);
+  return norm(links, {given(weight), given(bias), given(mean), given(variance)}, settings,
+              given(residual), parse_activation(activation, slope), twice);
+}
+
+at::Tensor norm_operator(const at::Tensor& input, std::string_view kind, Index groups,
+                         OptionalTensor weight, OptionalTensor bias, OptionalTensor mean,
+                         OptionalTensor variance, bool use_input_stats, double momentum, double eps,
+                         OptionalTensor residual, std::string_view activation, double slope) {
+  return linked_norm_operator(input, kind, groups, weight, bias, mean, variance, use_input_stats,
+                              momentum, eps, residual, activation, slope, false)[0];
+}
+
+}  // namespace
+
+TensorList norm(const TensorList& links, const NormParameters& parameters,
+                const NormSettings& settings, const at::Tensor& residual, Activation activation,
+                bool twice) {
+  const at::Tensor& input = links[kLinkedOutput];
+  const auto as_list = [twice](const at::Tensor& result) {
+    return TensorList(twice ? 2 : 1, result);
+  };
   const bool fuses_residual = residual.defined() && has_kernels_for({input, residual}) &&
                               residual.sizes() == input.sizes() &&
                               residual.dtype() == input.dtype();
@@ -192,68 +128,25 @@ at::Tensor norm(const at::Tensor& input, const NormParameters& parameters,
   const Activation fused = fuses_activation ? activation : Activation();
   std::optional<NormCall> call = NormCall::plan(input, parameters, settings, fused);
   if (!call) {
-    return in_layout_of(
-        input, torch_activate(torch_norm(input, parameters, settings), {}, residual, activation));
+    return as_list(in_layout_of(
+        input, torch_activate(torch_norm(input, parameters, settings), {}, residual, activation)));
   }
-  const at::Tensor result =
-      run(c10::make_intrusive<NormOperation>(std::move(*call)),
-          {input, parameters.weight, parameters.bias, fuses_residual ? residual : at::Tensor()});
-  if (fuses_activation || (fuses_residual && activation.kind == ActivationKind::none))
-    return result;
-  return activate(result, {}, fuses_residual ? at::Tensor() : residual, activation);
+  const bool is_all =
+      fuses_activation || (fuses_residual && activation.kind == ActivationKind::none);
+  TensorList operands = call->operands(links, parameters);
+  operands.push_back(fuses_residual ? residual : at::Tensor());
+  TensorList results =
+      run_for_all(c10::make_intrusive<NormOperation>(std::move(*call), twice && is_all), operands);
+  if (is_all) return results;
+  return as_list(activate(results[0], {}, fuses_residual ? at::Tensor() : residual, activation));
 }
-
-at::Tensor norm_operator(const at::Tensor& input, std::string_view kind, Index groups,
-                         OptionalTensor weight, OptionalTensor bias, OptionalTensor mean,
-                         OptionalTensor variance, bool use_input_stats, double momentum, double eps,
-                         OptionalTensor residual, std::string_view activation, double slope) {
-  const NormSettings settings{parse_norm_kind(kind), groups, use_input_stats, momentum, eps};
-  check_as_functional(input, settings);
-  return norm(input, {given(weight), given(bias), given(mean), given(variance)}, settings,
-              given(residual), parse_activation(activation, slope));
-}
-
-at::Tensor norm_convolution_operator(
-    const at::Tensor& input, std::string_view kind, Index groups, OptionalTensor weight,
-    OptionalTensor bias, OptionalTensor mean, OptionalTensor variance, bool use_input_stats,
-    double momentum, double eps, std::string_view activation_name, double slope,
-    const at::Tensor& conv_weight, OptionalTensor conv_bias, c10::IntArrayRef stride,
-    c10::IntArrayRef padding, c10::IntArrayRef dilation, bool transposed,
-    c10::IntArrayRef output_padding, Index conv_groups, std::string_view algorithm) {
-  const NormSettings settings{parse_norm_kind(kind), groups, use_input_stats, momentum, eps};
-  check_as_functional(input, settings);
-  const NormParameters parameters{given(weight), given(bias), given(mean), given(variance)};
-  const Activation activation = parse_activation(activation_name, slope);
-  KeptSettings kept{at::DimVector(stride),         at::DimVector(padding),
-                    at::DimVector(dilation),       transposed,
-                    at::DimVector(output_padding), conv_groups,
-                    std::string(algorithm)};
-  const at::Tensor cast_weight = autocast_to_lower_precision(conv_weight);
-  const at::Tensor cast_bias = autocast_to_lower_precision(given(conv_bias));
-  std::optional<NormCall> call = NormCall::plan(input, parameters, settings, activation);
-  if (!call || !has_kernels_for({cast_weight, cast_bias}) || cast_weight.dtype() != input.dtype()) {
-    return convolution(norm(input, parameters, settings, {}, activation), cast_weight, cast_bias,
-                       kept.view());
-  }
-  return run(c10::make_intrusive<NormConvolution>(std::move(*call), std::move(kept)),
-             {input, parameters.weight, parameters.bias, cast_weight, cast_bias});
-}
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tileconv, library) {
-  const std::string norm_arguments =
-      "Tensor input, str kind, int groups, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
-      "Tensor(b!)? running_var, bool use_input_stats, float momentum, float eps, ";
-  define(library,
-         "_norm(" + norm_arguments + "Tensor? residual, str activation, float slope) -> Tensor",
-         norm_operator);
-  define(library,
-         "_norm_convolution(" + norm_arguments +
-             "str activation, float slope, Tensor conv_weight, Tensor? conv_bias, int[] stride, "
-             "int[] padding, int[] dilation, bool transposed, int[] output_padding, "
-             "int conv_groups, str algorithm) -> Tensor",
-         norm_convolution_operator);
+  const std::string arguments =
+      std::string(kNormArguments) + "Tensor? residual, str activation, float slope";
+  define(library, "_norm(Tensor input, " + arguments + ") -> Tensor", norm_operator);
+  define(library, "_linked_norm(Tensor[] input, " + arguments + ", bool twice) -> Tensor[]",
+         linked_norm_operator);
 }
 
 }  // namespace tileconv::aten::fused

@@ -1,4 +1,13 @@
 // A batch, instance or group norm with its activation, as _norm and _norm_convolution share it.
+//
+// Their `_linked` forms take and give lists. A convolution's list is its output y, and then what it
+// offers to the batch norm that is y's only user:
+//
+// - The moments of y, if it took them: see cpu/tile/moments.h. They are the first two rows of a
+//   tensor with kCoefficients rows, and NaN otherwise.
+// - An alias of y, if its backward pass can apply the norm's correction. The norm then gives the
+//   gated gradient to the alias, and the correction's coefficients to the moments, in the place of
+//   a gradient of y. That one stays free for the terms that create_graph adds.
 #pragma once
 
 #include "aten/fused/expressions.h"
@@ -20,8 +29,30 @@ bool have_suitable_types(const at::Tensor& input, at::TensorList parameters);
 at::Tensor activate(const at::Tensor& input, const at::Tensor& scale, const at::Tensor& residual,
                     Activation activation);
 
-// The first operands of its operation.
-enum NormOperand : std::uint8_t { kNormInput, kNormWeight, kNormBias, kNormOperands };
+enum Link : std::uint8_t { kLinkedOutput, kLinkedMoments, kLinkedAlias, kLinks };
+
+// The first operands of its operation. A layer norm has no links.
+enum NormOperand : std::uint8_t {
+  kNormInput,
+  kNormWeight,
+  kNormBias,
+  kNormMoments,
+  kNormAlias,
+  kNormOperands
+};
+
+// The list of a `_linked` operator, filled up with undefined tensors.
+TensorList checked_links(at::TensorList input);
+
+// The operator _linked_norm.
+TensorList norm(const TensorList& links, const NormParameters& parameters,
+                const NormSettings& settings, const at::Tensor& residual, Activation activation,
+                bool twice = false);
+
+// These arguments follow the input in the schemas.
+inline constexpr std::string_view kNormArguments =
+    "str kind, int groups, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+    "Tensor(b!)? running_var, bool use_input_stats, float momentum, float eps, ";
 
 class NormCall {
  public:
@@ -29,20 +60,22 @@ class NormCall {
   static std::optional<NormCall> plan(const at::Tensor& input, const NormParameters& parameters,
                                       const NormSettings& settings, Activation activation);
 
+  // Its first operands. Links that don't suit it are left out.
+  TensorList operands(const TensorList& links, const NormParameters& parameters) const;
   // Keeps the statistics as the extra tensor, and moves the running ones. `x` is dense.
   void take_statistics(const at::Tensor& x, Saved& saved);
   // With the saved statistics.
   cpu::Norm kernels(const Saved& saved) const;
   at::Tensor dense_like_result(const at::Tensor& tensor) const;
   at::Tensor empty_like_result(const at::Tensor& x) const;
-  // Allocates the gradients of the weight and the bias, and says where all three lie.
-  static cpu::NormGradients gradients(const Saved& saved, Wanted wanted, TensorList& grads);
+  // Whether the convolution before it will apply the correction.
+  static bool defers(Wanted wanted) { return wanted[kNormAlias] && wanted[kNormMoments]; }
+  // Takes `of_x` as the gradient of x or of its alias, allocates the small ones, and says where all
+  // lie.
+  static cpu::NormGradients gradients(const at::Tensor& of_x, const Saved& saved, Wanted wanted,
+                                      TensorList& grads);
   at::Tensor replay_without_activation(const Saved& saved) const;
-  // Whether a convolution might apply it on the way. Its plan has the last word.
-  bool may_be_prologue() const {
-    const cpu::ChannelShape& shape = problem_.shape;
-    return shape.channels_last && !shape.per_sample && element_bytes(shape.dtype) > 2;
-  }
+  bool channels_last() const { return problem_.shape.channels_last; }
   Activation activation() const { return problem_.activation; }
 
  private:

@@ -1,6 +1,7 @@
 #include <ATen/ops/ones.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "aten/fused/norm.h"
 #include "aten/fused/tensors.h"
@@ -19,6 +20,14 @@ bool have_suitable_types(const at::Tensor& input, at::TensorList parameters) {
     });
   };
   return all_are(input.scalar_type()) || (input.itemsize() == 2 && all_are(at::kFloat));
+}
+
+TensorList checked_links(at::TensorList input) {
+  TORCH_CHECK_VALUE(!input.empty() && input.size() <= kLinks, "input must hold 1 to ", int{kLinks},
+                    " tensors, but has ", input.size());
+  TensorList links = input.vec();
+  links.resize(kLinks);
+  return links;
 }
 
 std::optional<NormCall> NormCall::plan(const at::Tensor& input, const NormParameters& parameters,
@@ -62,7 +71,19 @@ std::optional<NormCall> NormCall::plan(const at::Tensor& input, const NormParame
   return call;
 }
 
+TensorList NormCall::operands(const TensorList& links, const NormParameters& parameters) const {
+  const at::Tensor& moments = links[kLinkedMoments];
+  const bool suit =
+      moments.defined() && settings_.kind == NormKind::batch && problem_.measures &&
+      has_kernels_for(links) && moments.scalar_type() == at::kDouble && moments.is_contiguous() &&
+      moments.sizes() == c10::IntArrayRef{cpu::kCoefficients, problem_.shape.channels};
+  return {links[kLinkedOutput], parameters.weight, parameters.bias, suit ? moments : at::Tensor(),
+          suit ? links[kLinkedAlias] : at::Tensor()};
+}
+
 void NormCall::take_statistics(const at::Tensor& x, Saved& saved) {
+  const at::Tensor moments = std::exchange(saved.operands[kNormMoments], {});
+  saved.operands[kNormAlias].reset();
   const at::Tensor mean = std::move(running_mean_), variance = std::move(running_var_);
   saved.extra = empty_result({2, problem_.groups()}, at::kDouble);
   auto* const statistics = saved.extra.mutable_data_ptr<double>();
@@ -70,7 +91,8 @@ void NormCall::take_statistics(const at::Tensor& x, Saved& saved) {
     return cpu::read_running_statistics(problem_, address_of(mean), address_of(variance),
                                         statistics);
   }
-  cpu::measure_statistics(problem_, x.const_data_ptr(), statistics, {thread_count()});
+  cpu::measure_statistics(problem_, x.const_data_ptr(), statistics, {thread_count()},
+                          static_cast<const double*>(data_or_null(moments)));
   if (!mean.defined()) return;
   cpu::update_running_statistics(problem_, statistics, settings_.momentum,
                                  {mean.mutable_data_ptr(), dtype_of(mean)},
@@ -95,14 +117,19 @@ at::Tensor NormCall::empty_like_result(const at::Tensor& x) const {
   return empty_result(x.sizes(), x.scalar_type(), problem_.shape.channels_last);
 }
 
-cpu::NormGradients NormCall::gradients(const Saved& saved, Wanted wanted, TensorList& grads) {
+cpu::NormGradients NormCall::gradients(const at::Tensor& of_x, const Saved& saved, Wanted wanted,
+                                       TensorList& grads) {
+  grads[defers(wanted) ? kNormAlias : kNormInput] = of_x;
+  if (defers(wanted))
+    grads[kNormMoments] = empty_result({cpu::kCoefficients, of_x.size(1)}, at::kDouble);
   for (const NormOperand place : {kNormWeight, kNormBias}) {
     const at::Tensor& parameter = saved.operands[place];
     if (wanted[place]) grads[place] = empty_result(parameter.sizes(), parameter.scalar_type());
   }
-  return {.x = address_of(grads[kNormInput]).data,
+  return {.x = address_of(of_x).data,
           .weight = address_of(grads[kNormWeight]),
-          .bias = address_of(grads[kNormBias])};
+          .bias = address_of(grads[kNormBias]),
+          .correction = static_cast<double*>(result_or_null(grads[kNormMoments]))};
 }
 
 // torch's kernels for channels-last lose digits where the mean is large, and its second derivatives

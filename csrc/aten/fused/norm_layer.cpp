@@ -28,8 +28,9 @@ class LayerNormOperation final : public Operation {
                      weight = dense(saved.operands[kNormWeight]);
     const at::Tensor statistics = dense(saved.extra);
     TensorList grads(kNormOperands);
-    if (wanted[kNormInput]) grads[kNormInput] = empty_result(x.sizes(), x.scalar_type());
-    const cpu::NormGradients places = NormCall::gradients(saved, wanted, grads);
+    const at::Tensor x_grad =
+        wanted[kNormInput] ? empty_result(x.sizes(), x.scalar_type()) : at::Tensor();
+    const cpu::NormGradients places = NormCall::gradients(x_grad, saved, wanted, grads);
     kernels(x, weight, {}, statistics)
         .backward(x.const_data_ptr(), dense(grad).const_data_ptr(), places.x, places.weight,
                   places.bias, {thread_count()});

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "aten/fused/tensors.h"
 #include "aten/passes.h"
@@ -42,6 +43,7 @@ struct Record : torch::CustomClassHolder {
   };
   c10::intrusive_ptr<Operation> operation;
   c10::SmallVector<Operand, 6> defined;  // The node's inputs.
+  Operand result;
 };
 
 TensorList differentiate_replay(const Record& record, const at::Tensor& grad, Saved saved,
@@ -69,24 +71,37 @@ TensorList differentiate_replay(const Record& record, const at::Tensor& grad, Sa
   return grads;
 }
 
+// The kernels would read beyond a tensor that a saved-tensor hook has made smaller.
+void check_unpacked(const at::Tensor& tensor, c10::IntArrayRef sizes, at::ScalarType type) {
+  TORCH_CHECK(!tensor.defined() || (tensor.sizes() == sizes && tensor.scalar_type() == type),
+              "a saved tensor of size ", sizes, " and dtype ", type, " came back as one of size ",
+              tensor.sizes(), " and dtype ", tensor.scalar_type());
+}
+
+TensorList all_results(Operation& operation, const TensorList& operands, Wanted wanted,
+                       Saved& saved) {
+  const BelowAutograd guard;
+  const at::Tensor first = operation.forward(operands, wanted, saved);
+  TensorList results = operation.further_results(first);
+  results.insert(results.begin(), first);
+  return results;
+}
+
 }  // namespace
 
 struct Fused : torch::autograd::Function<Fused> {
   // Autograd finds the inputs in `defined`, since it looks into no vector.
-  static at::Tensor forward(AutogradContext* context, at::TensorList /*defined*/,
+  static TensorList forward(AutogradContext* context, at::TensorList /*defined*/,
                             const std::reference_wrapper<const TensorList>& operands,
                             const c10::intrusive_ptr<Record>& record, Wanted wanted) {
     Saved saved{operands};
-    at::Tensor result;
-    {
-      const BelowAutograd guard;
-      result = record->operation->forward(operands, wanted, saved);
-    }
+    TensorList results = all_results(*record->operation, operands, wanted, saved);
+    record->result = {0, at::DimVector(results[0].sizes()), results[0].scalar_type()};
     saved.operands.insert(saved.operands.end(), {saved.result, saved.extra});
     context->save_for_backward(std::move(saved.operands));
     context->saved_data["record"] = c10::IValue::make_capsule(record);
     context->set_materialize_grads(false);
-    return result;
+    return results;
   }
 
   static TensorList backward(AutogradContext* context, const TensorList& upstream) {
@@ -97,18 +112,26 @@ struct Fused : torch::autograd::Function<Fused> {
     for (std::size_t input = 0; input < record.defined.size(); ++input) {
       wanted[record.defined[input].place] = context->needs_input_grad(input);
     }
-    const at::Tensor& grad = upstream[0];
+    const bool has_further =
+        std::any_of(upstream.begin() + 1, upstream.end(), std::mem_fn(&at::Tensor::defined));
     // An unused result gives no gradients. Zeros would have optimizers decay the weights.
-    if (!grad.defined() || wanted.none()) return by_input;
+    if ((!upstream[0].defined() && !has_further) || wanted.none()) return by_input;
 
     const TensorList all = context->get_saved_variables();
     const Saved saved{{all.begin(), all.end() - 2}, all.end()[-2], all.back()};
+    for (const auto& [place, sizes, type] : record.defined)
+      check_unpacked(saved.operands[place], sizes, type);
+    check_unpacked(saved.result, record.result.sizes, record.result.type);
+    const Operation& operation = *record.operation;
     TensorList grads;
-    if (at::GradMode::is_enabled() || !has_kernels_for(grad) || !has_kernels_for(saved.operands)) {
+    if (at::GradMode::is_enabled() || !has_kernels_for(upstream) ||
+        !has_kernels_for(saved.operands)) {
+      const at::Tensor grad = has_further ? operation.joined(upstream, saved) : upstream[0];
       grads = differentiate_replay(record, grad, saved, wanted);
     } else {
       const BelowAutograd guard;
-      grads = record.operation->backward(grad, saved, wanted);
+      grads = has_further ? operation.backward_of_all(upstream, saved, wanted)
+                          : operation.backward(upstream[0], saved, wanted);
     }
     for (std::size_t input = 0; input < record.defined.size(); ++input) {
       const std::size_t place = record.defined[input].place;
@@ -118,16 +141,15 @@ struct Fused : torch::autograd::Function<Fused> {
   }
 };
 
-at::Tensor run(c10::intrusive_ptr<Operation> operation, const TensorList& operands) {
+TensorList run_for_all(c10::intrusive_ptr<Operation> operation, const TensorList& operands) {
   Wanted wanted;
   for (std::size_t place = 0; place < operands.size(); ++place) {
     wanted[place] = operands[place].defined() && operands[place].requires_grad();
   }
   if (wanted.none() || !at::GradMode::is_enabled()) {
-    const BelowAutograd guard;
     const KeptResults kept(wants_kept_results(operands[0]));
     Saved unused{operands};
-    return operation->forward(operands, {}, unused);
+    return all_results(*operation, operands, {}, unused);
   }
   const auto record = c10::make_intrusive<Record>();
   record->operation = std::move(operation);

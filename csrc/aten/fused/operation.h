@@ -36,9 +36,24 @@ class Operation : public torch::CustomClassHolder {
   // `backward` under create_graph, and for a gradient that our kernels can't read. Zeros stand in
   // for the operands that were not saved.
   virtual at::Tensor replay(const Saved& saved) const = 0;
+
+  // An operation may have further results, which are asked for right after `forward`. If any of
+  // them gets a gradient, `backward_of_all` is given those of all results, defined or not.
+  virtual TensorList further_results(const at::Tensor& /*result*/) { return {}; }
+  virtual TensorList backward_of_all(const TensorList& grads, const Saved& saved,
+                                     Wanted wanted) const {
+    return backward(joined(grads, saved), saved, wanted);
+  }
+  // What those come to, as a gradient of the first result alone.
+  virtual at::Tensor joined(const TensorList& grads, const Saved& /*saved*/) const {
+    return grads[0];
+  }
 };
 
-at::Tensor run(c10::intrusive_ptr<Operation> operation, const TensorList& operands);
+TensorList run_for_all(c10::intrusive_ptr<Operation> operation, const TensorList& operands);
+inline at::Tensor run(c10::intrusive_ptr<Operation> operation, const TensorList& operands) {
+  return std::move(run_for_all(std::move(operation), operands)[0]);
+}
 
 // Whether each defined tensor is a strided CPU tensor of a float type that has elements and memory,
 // and no subclass, dispatch mode, torch.func transform or forward-mode AD has to see the call.

@@ -5,7 +5,7 @@
 #include "cpu/depthwise/depthwise.h"
 #include "cpu/depthwise/ribbons.h"
 #include "cpu/depthwise/tiles.h"
-#include "cpu/driver/prologue_driver.h"
+#include "cpu/driver/fusing_driver.h"
 #include "cpu/driver/tasks.h"
 
 namespace tileconv::cpu {
@@ -13,9 +13,9 @@ namespace {
 
 enum Buffer : std::uint8_t { kInput, kOutput, kWeights, kBias };
 
-class StencilCorrelate final : public PrologueDriver {
+class StencilCorrelate final : public FusingDriver {
  public:
-  using PrologueDriver::PrologueDriver;
+  using FusingDriver::FusingDriver;
 
   Plan describe() const override {
     return {.tiles = tasks_.grid.describe() + " positions, " +
@@ -24,15 +24,19 @@ class StencilCorrelate final : public PrologueDriver {
             .thread_bytes = scratch_bytes(buffers(false), job_.kernels.dtype)};
   }
 
-  bool takes_prologue() const override { return input_.takes_prologue(); }
-  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+  Fusible fusible() const override {
+    return {.prologue = input_.takes_norm(),
+            .moments = !job_.by_position() && job_.has_compute_type() &&
+                       tasks_.has_enough_boxes(job_.cycles)};
+  }
+  bool run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                  Team team) const override;
 
  private:
   class Worker;
 
   BufferSizes buffers(bool with_prologue) const {
-    return {with_prologue ? tiling_.prologue_elements(input_, tasks_.grid)
+    return {with_prologue ? tiling_.normed_elements(input_, tasks_.grid)
                           : tiling_.buffer_elements(input_, tasks_.grid),
             tiling_.buffer_elements(output_, tasks_.grid), weights_.elements, bias_.elements};
   }
@@ -46,15 +50,20 @@ class StencilCorrelate final : public PrologueDriver {
 
 class StencilCorrelate::Worker {
  public:
-  Worker(const StencilCorrelate& plan, const Tasks& tasks, const Views& views,
-         const Prologue* prologue, std::atomic<bool>& finite)
-      : plan_(plan), tasks_(tasks), views_(views), prologue_(prologue), finite_(finite) {
+  Worker(const StencilCorrelate& plan, const Tasks& tasks, const Views& views, const Fusion& fusion,
+         std::atomic<bool>& finite)
+      : plan_(plan),
+        tasks_(tasks),
+        views_(views),
+        prologue_(fusion.prologue),
+        moments_(fusion.moments),
+        finite_(finite) {
     for (const Tile& tile : {weights_, bias_}) zero_elements(tile.data, tile.layout.elements);
   }
 
   void run(Index number) {
-    const Portion portion = portion_of(number),
-                  next = portion_of(std::min(number + 1, tasks_.count() - 1));
+    const Task task = tasks_[number], following = tasks_[std::min(number + 1, tasks_.count() - 1)];
+    const Portion portion{task.groups, task.box}, next{following.groups, following.box};
     if (portion.groups != loaded_groups_) load_weights(portion.groups);
     queue_.clear();
     if (!output_.streams(views_.output))
@@ -67,18 +76,15 @@ class StencilCorrelate::Worker {
                            ? activated_.load(*prologue_, views_.input, portion, prefetch)
                            : input_.load(views_.input, portion, scratch_[kInput], prefetch);
     const Tile output = output_.tile(views_.output, portion, scratch_[kOutput]);
+    void* const moments =
+        moments_ != nullptr ? moments_->of(task.box_number, task.groups.begin) : nullptr;
     ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
-                 {input, weights_, output, bias_, portion.groups.size},
+                 {input, weights_, output, bias_, portion.groups.size, moments},
                  {prefetch, output_.in_place && output_.streams(views_.output)});
     output_.store(views_.output, portion, output, prefetch);
   }
 
  private:
-  Portion portion_of(Index number) const {
-    const Task task = tasks_[number];
-    return {task.groups, task.box};
-  }
-
   void load_weights(Range groups) {
     loaded_groups_ = groups;
     if (!load_finite_weights(kernels_, views_.weights, groups, weights_)) finite_ = false;
@@ -89,6 +95,7 @@ class StencilCorrelate::Worker {
   const Tasks& tasks_;
   const Views& views_;
   const Prologue* const prologue_;
+  const Moments* const moments_;
   std::atomic<bool>& finite_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
@@ -97,17 +104,20 @@ class StencilCorrelate::Worker {
                          kernels_.dtype};
   const Tile weights_{plan_.weights_, scratch_[kWeights]}, bias_{plan_.bias_, scratch_[kBias]};
   Range loaded_groups_;
-  ActivatedTile activated_{input_, scratch_[kInput]};
+  NormedTile activated_{input_, scratch_[kInput]};
   Ribbons ribbons_{job_};
   PrefetchQueue queue_;
 };
 
-bool StencilCorrelate::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+bool StencilCorrelate::run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                                  Team team) const {
   const Views views = job_.views(operands);
-  const Tasks tasks = tasks_.shared_out(team.working);
+  const Tasks tasks = fusion.moments != nullptr ? tasks_.in_whole_boxes(team.working)
+                                                : tasks_.shared_out(team.working);
+  if (fusion.moments != nullptr)
+    fusion.moments->begin(job_.kernels, tasks.boxes(), views.output.groups);
   std::atomic<bool> finite{true};
-  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, prologue, finite);
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, fusion, finite);
   return finite;
 }
 

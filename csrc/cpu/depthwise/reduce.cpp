@@ -5,28 +5,30 @@
 #include "cpu/depthwise/depthwise.h"
 #include "cpu/depthwise/ribbons.h"
 #include "cpu/depthwise/tiles.h"
+#include "cpu/driver/fusing_driver.h"
 #include "cpu/driver/ordered_sums.h"
-#include "cpu/driver/prologue_driver.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// The input's buffer is free for its gradient, once the weights have had it.
-enum Buffer : std::uint8_t { kX, kY, kSums, kWeights, kZeros };
+// The input's buffer is free for its gradient, once the weights have had it, unless it keeps rows
+// for the next box.
+enum Buffer : std::uint8_t { kX, kY, kSums, kWeights, kZeros, kUngated };
 
 // Boxes of about this many vectors have sums of their own, since rounding errors grow with the
 // length of one.
 constexpr Index kVectorsInSum = 1024;
 
-class StencilReduce final : public PrologueDriver {
+class StencilReduce final : public FusingDriver {
  public:
-  using PrologueDriver::PrologueDriver;
+  using FusingDriver::FusingDriver;
 
   Plan describe() const override { return sums_.describe(grid_.describe() + " positions"); }
-  bool takes_prologue() const override {
-    return sweeps_ && x_.takes_prologue() && x_gradient_.takes_prologue();
+  Fusible fusible() const override {
+    return {.prologue = sweeps_ && x_.takes_norm() && x_gradient_.takes_norm(),
+            .correction = sweeps_ && job_.corrects && y_.takes_norm()};
   }
-  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+  bool run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                  Team team) const override;
 
  private:
@@ -40,7 +42,11 @@ class StencilReduce final : public PrologueDriver {
     if (sweeps_) {
       whole.buffers[kX] = std::max(whole.buffers[kX], tiling_.buffer_elements(x_gradient_, grid_));
     }
-    if (takes_prologue()) whole.buffers[kX] = tiling_.prologue_elements(x_, grid_);
+    if (fusible().prologue) {
+      whole.buffers[kX] = tiling_.normed_elements(x_, grid_);
+      whole.buffers[kUngated] = tiling_.normed_elements(x_gradient_, grid_);
+    }
+    if (fusible().correction) whole.buffers[kY] = tiling_.normed_elements(y_, grid_);
     return whole;
   }
 
@@ -66,16 +72,21 @@ class StencilReduce final : public PrologueDriver {
 
 class StencilReduce::Reducer final : public BoxReducer {
  public:
-  Reducer(const StencilReduce& plan, Prologue* prologue, const Operands& operands,
+  Reducer(const StencilReduce& plan, const Fusion& fusion, const Operands& operands,
           const Scratch& scratch)
-      : plan_(plan), prologue_(prologue), operands_(operands), scratch_(scratch) {
+      : plan_(plan),
+        prologue_(fusion.prologue),
+        correction_(fusion.correction),
+        operands_(operands),
+        scratch_(scratch) {
     for (const Tile& tile : {weights_, zeros_}) zero_elements(tile.data, tile.layout.elements);
   }
 
   bool add(Index box_index, const WeightShare& share, Start start) override {
     const Portion portion{share.groups, plan_.grid_[box_index]};
     Prefetch* const prefetch = prefetch_next(portion, portion_after(box_index, share));
-    const Tile y = plan_.y_.load(y_, portion, scratch_[kY], prefetch);
+    const Tile y = correction_ != nullptr ? corrected_.load(*correction_, y_, portion, prefetch)
+                                          : plan_.y_.load(y_, portion, scratch_[kY], prefetch);
     const Tile x = prologue_ != nullptr ? activated_.load(*prologue_, x_, portion, prefetch)
                                         : plan_.x_.load(x_, portion, scratch_[kX], prefetch);
     const Index in_sum = (box_index - share.boxes.begin) % plan_.boxes_in_sum_;
@@ -92,15 +103,20 @@ class StencilReduce::Reducer final : public BoxReducer {
     if (start == Start::zero && !load_finite_weights(kernels_, weights, share.groups, weights_))
       return false;
     const Footprint& footprint = plan_.x_gradient_;
-    const Tile result = footprint.tile(x_gradient_, portion, scratch_[kX]);
+    const bool gate_streams = prologue_ != nullptr && streams_;
+    const Tile result = gate_streams ? footprint.interleaved_tile(portion, scratch_[kUngated])
+                                     : footprint.tile(x_gradient_, portion, scratch_[kX]);
     ribbons_.run(kernels_.stencils->correlate, job_.correlation, portion.box,
                  {y, weights_, result, zeros_, share.groups.size},
-                 {prefetch, footprint.in_place && streams_});
+                 {prefetch, footprint.in_place && streams_ && !gate_streams});
     if (prologue_ != nullptr) {
-      prologue_->gate(x_, x_gradient_, footprint.region(portion), share.boxes.begin, prefetch);
-    } else {
-      footprint.store(x_gradient_, portion, result, prefetch);
+      const Region region = footprint.region(portion);
+      const auto [n, d, h, w] = region.runs;
+      const Address first = result.from(0, 0, {n.first, d.first, h.first, w.first}).data;
+      prologue_->gate(x_, region, {first, result.layout.stride, x_gradient_.data},
+                      share.boxes.begin, {prefetch, streams_});
     }
+    footprint.store(x_gradient_, portion, result, prefetch);
     return true;
   }
 
@@ -136,36 +152,36 @@ class StencilReduce::Reducer final : public BoxReducer {
     if (plan_.sweeps_ && !streams_)
       plan_.x_gradient_.prefetch_result(x_gradient_, portion, next, queue_);
     plan_.y_.prefetch_input(y_, portion, next, queue_);
+    if (correction_ != nullptr) plan_.y_.prefetch_input(correction_->y(y_), portion, next, queue_);
     plan_.x_.prefetch_input(x_, portion, next, queue_);
     return queue_.spread_over(plan_.tiling_.fmas_of(portion, prologue_ != nullptr));
   }
 
   const StencilReduce& plan_;
   Prologue* const prologue_;
+  const Correction* const correction_;
   const Operands& operands_;
   const Scratch& scratch_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
   const View x_{plan_.x_.tensor, operands_.read.x}, y_{plan_.y_.tensor, operands_.read.y};
   const View x_gradient_{plan_.x_gradient_.tensor, operands_.written.x};
-  // A gradient that is gated next has to stay in the cache.
-  const bool streams_ =
-      plan_.sweeps_ && prologue_ == nullptr && plan_.x_gradient_.streams(x_gradient_);
+  const bool streams_ = plan_.sweeps_ && plan_.x_gradient_.streams(x_gradient_);
   const Tile sums_{plan_.box_sums_, scratch_[kSums]};
   const Tile bias_{plan_.box_bias_, sums_.data + sums_.layout.elements};
   const Index sum_elements_ = sums_.layout.elements + bias_.layout.elements;
   const Tile weights_{plan_.weights_, scratch_[kWeights]}, zeros_{plan_.zeros_, scratch_[kZeros]};
-  ActivatedTile activated_{plan_.x_, scratch_[kX]};
+  NormedTile activated_{plan_.x_, scratch_[kX]}, corrected_{plan_.y_, scratch_[kY]};
   Ribbons ribbons_{job_};
   PrefetchQueue queue_;
 };
 
-bool StencilReduce::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+bool StencilReduce::run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                               Team team) const {
   return sums_.run(
       {weight_layout(problem_, sweeps_ ? problem_.w_gradient : problem_.w), operands.written.w},
       {forward_.bias, operands.written.bias}, team, [&](const Scratch& scratch, const Reduction&) {
-        return std::make_unique<Reducer>(*this, prologue, operands, scratch);
+        return std::make_unique<Reducer>(*this, fusion, operands, scratch);
       });
 }
 

@@ -187,7 +187,8 @@ void Ribbons::run(void (*kernel)(const Stencil&), const Correlation& correlation
              .rows = rows_.data(),
              .rows_end = rows_.data() + rows_.size(),
              .traffic = traffic,
-             .ribbon_fmas = outputs * output_fmas});
+             .ribbon_fmas = outputs * output_fmas,
+             .moments = tiles.moments});
         first += ribbons * outputs * spacing;
       }
     }

@@ -30,6 +30,7 @@ struct RibbonShape {
 struct StencilTiles {
   Tile input, weights, output, bias;
   Index groups;
+  void* moments = nullptr;  // See Stencil.
 };
 
 // What the kernels take for a vector of outputs, loading and storing it included.

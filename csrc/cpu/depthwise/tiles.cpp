@@ -120,6 +120,15 @@ Tile Footprint::load(const View& view, const Portion& portion, Address buffer,
   return result;
 }
 
+Tile Footprint::interleaved_tile(const Portion& portion, Address buffer) const {
+  const auto [n, d, h, w] = region(portion).runs;
+  TileLayout layout(job.blocking(), tensor);
+  const Index position = round_up(portion.groups.size, layout.blocking.width),
+              row = w.count * position;
+  layout.stride = {d.count * h.count * row, h.count * row, row, position};
+  return Tile{layout, buffer}.from(0, 0, {-n.at, -d.at, -h.at, -w.at});
+}
+
 void Footprint::store(const View& view, const Portion& portion, const Tile& tile,
                       Prefetch* prefetch) const {
   const Traffic traffic{prefetch, streams(view)};
@@ -154,14 +163,12 @@ void Footprint::prefetch_result(const View& view, const Portion& portion, const 
   queue.add(view, region(in_place ? next : portion));
 }
 
-Tile ActivatedTile::load(const Prologue& prologue, const View& view, const Portion& portion,
-                         Prefetch* prefetch) {
+Tile NormedTile::load(const TileNorm& norm, const View& view, const Portion& portion,
+                      Prefetch* prefetch) {
   Region needed = footprint_.region(portion);
   const auto [n, d, h, w] = needed.runs;
-  TileLayout layout(footprint_.job.blocking(), footprint_.tensor);
-  const Index position = round_up(portion.groups.size, layout.blocking.width),
-              row = w.count * position;
-  layout.stride = {d.count * h.count * row, h.count * row, row, position};
+  const Tile tile = footprint_.interleaved_tile(portion, buffer_);
+  const Index row = tile.layout.stride[2];
 
   const Region held = std::exchange(held_, needed);
   const auto is_held = [&](int a) {
@@ -172,13 +179,13 @@ Tile ActivatedTile::load(const Prologue& prologue, const View& view, const Porti
   Address fresh = buffer_;
   if (held.groups == needed.groups && is_held(0) && is_held(1) && is_held(kWidth) &&
       n.count * d.count == 1 && dropped >= 0 && kept > 0) {
-    note("activated rows kept");
+    note("normed rows kept");
     fresh = buffer_ + kept * row;
     std::memmove(buffer_.data, (buffer_ + dropped * row).data, fresh.data - buffer_.data);
     needed.runs[2] = {h.first + kept, h.count - kept};
   }
-  prologue.apply(view, needed, fresh, layout.stride, prefetch);
-  return Tile{layout, buffer_}.from(0, 0, {-n.at, -d.at, -h.at, -w.at});
+  norm.load(view, needed, fresh, tile.layout.stride, prefetch);
+  return tile;
 }
 
 bool load_finite_weights(const Kernels& kernels, const View& weights, Range groups,
@@ -228,6 +235,7 @@ Index StencilTiling::fmas_of(const Portion& portion, bool with_prologue) const {
     if (!footprint.in_place)
       fmas += vectors(footprint.size_at_most(portion.box.size)) * kFmasOfCopy;
   }
+  if (job.corrects) fmas += vectors(footprints[0].size_at_most(portion.box.size)) * kFmasOfNorm;
   if (!with_prologue) return fmas;
   const Footprint& x = footprints[sweeps ? 2 : 0];
   return fmas + vectors(x.size_at_most(portion.box.size)) * (sweeps ? 2 : 1) * kFmasOfNorm;
@@ -239,7 +247,7 @@ Index StencilTiling::buffer_elements(const Footprint& footprint, const Grid& gri
   return footprint.in_place ? 0 : layout.elements;
 }
 
-Index StencilTiling::prologue_elements(const Footprint& footprint, const Grid& grid) const {
+Index StencilTiling::normed_elements(const Footprint& footprint, const Grid& grid) const {
   return volume(footprint.size_at_most(grid.largest())) *
          round_up(groups.largest(), job.kernels.lanes);
 }

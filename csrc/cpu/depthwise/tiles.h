@@ -6,7 +6,7 @@
 #include "cpu/driver/grid.h"
 #include "cpu/driver/job.h"
 #include "cpu/tile/prefetch.h"
-#include "cpu/tile/prologue.h"
+#include "cpu/tile/tile_norm.h"
 
 namespace tileconv::cpu {
 
@@ -27,8 +27,10 @@ struct Footprint {
   Tile tile(const View& view, const Portion& portion, Address buffer) const;
   // Likewise, and fills the buffer.
   Tile load(const View& view, const Portion& portion, Address buffer, Prefetch* prefetch) const;
-  bool takes_prologue() const {
-    return in_place && !job.by_position() && Prologue::suits(job.kernels, tensor);
+  // The buffer, as `tile` gives it, but with the groups side by side.
+  Tile interleaved_tile(const Portion& portion, Address buffer) const;
+  bool takes_norm() const {
+    return in_place && !job.by_position() && TileNorm::suits(job.kernels, tensor);
   }
   // Ends the writing of such a tile.
   void store(const View& view, const Portion& portion, const Tile& tile, Prefetch* prefetch) const;
@@ -45,13 +47,12 @@ struct Footprint {
   Coordinates scale{1, 1, 1, 1}, first{}, last{};
 };
 
-// One thread's tile of an x that takes_prologue(). Its groups lie side by side, as in x.
-class ActivatedTile {
+// One thread's tile of a footprint that takes_norm().
+class NormedTile {
  public:
-  ActivatedTile(const Footprint& footprint, Address buffer)
-      : footprint_(footprint), buffer_(buffer) {}
-  // As Footprint::load. Rows that the last portion had too are not activated again.
-  Tile load(const Prologue& prologue, const View& view, const Portion& portion, Prefetch* prefetch);
+  NormedTile(const Footprint& footprint, Address buffer) : footprint_(footprint), buffer_(buffer) {}
+  // As Footprint::load. Rows that the last portion had too are kept.
+  Tile load(const TileNorm& norm, const View& view, const Portion& portion, Prefetch* prefetch);
 
  private:
   const Footprint& footprint_;
@@ -72,7 +73,7 @@ struct StencilTiling {
   Index fmas_of(const Portion& portion, bool with_prologue) const;
 
   Index buffer_elements(const Footprint& footprint, const Grid& grid) const;
-  Index prologue_elements(const Footprint& footprint, const Grid& grid) const;
+  Index normed_elements(const Footprint& footprint, const Grid& grid) const;
   // Of weights or biases. Their sums have a vector for each, also across positions.
   TileLayout weights_layout(const TensorLayout& weights) const;
   TileLayout sums_layout(const TensorLayout& weights) const;

@@ -9,15 +9,14 @@
 #include "cpu/direct/padding_regions.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/direct/weights.h"
-#include "cpu/driver/prologue_driver.h"
+#include "cpu/driver/fusing_driver.h"
 #include "cpu/driver/tasks.h"
 #include "cpu/runtime/trace.h"
 
 namespace tileconv::cpu {
 namespace {
 
-// Beside kBlockSteps, the bounds that keep an ic_block small.
-constexpr Index kMostPlanes = 160;  // Of a planar input: more would leave short rows.
+// Further bounds that keep an ic_block small.
 constexpr Index kMostChannelsOfGroups = 16;
 constexpr Index kMostStepsOfAllPhases = 16384;
 // The sums that a task carries from one ic_block to the next.
@@ -49,7 +48,7 @@ struct TapSet {
   std::vector<Step> steps, ragged_steps;
 };
 
-class DirectCorrelate final : public PrologueDriver {
+class DirectCorrelate final : public FusingDriver {
  public:
   explicit DirectCorrelate(const Job& job);
 
@@ -64,24 +63,26 @@ class DirectCorrelate final : public PrologueDriver {
   void pack(const View& weights, Address packed, Team team) const override {
     weights_.pack(weights, packed, team);
   }
-  bool takes_prologue() const override {
-    return job_.vectors == VectorAxis::channels && tiles_.input_in_place() &&
-           correlation_.input.groups == 1 && Prologue::suits(job_.kernels, correlation_.input) &&
-           activated_elements() > 0;
+  Fusible fusible() const override {
+    if (job_.vectors != VectorAxis::channels || correlation_.input.groups > 1) return {};
+    return {.prologue = tiles_.input_in_place() &&
+                        TileNorm::suits(job_.kernels, correlation_.input) &&
+                        activated_elements() > 0,
+            .moments = job_.has_compute_type() && tasks_.has_enough_boxes(job_.cycles)};
   }
-  bool run_after(Prologue* prologue, const Operands& operands, Address packed,
+  bool run_fused(const Fusion& fusion, const Operands& operands, Address packed,
                  Team team) const override {
-    return run_between(prologue, nullptr, operands, packed, team);
+    return run_between(fusion, nullptr, operands, packed, team);
   }
   bool run_before(const Epilogue& epilogue, const Operands& operands, Address packed,
                   Team team) const override {
-    return run_between(nullptr, &epilogue, operands, packed, team);
+    return run_between({}, &epilogue, operands, packed, team);
   }
 
  private:
   class Worker;
 
-  bool run_between(const Prologue* prologue, const Epilogue* epilogue, const Operands& operands,
+  bool run_between(const Fusion& fusion, const Epilogue* epilogue, const Operands& operands,
                    Address packed, Team team) const;
 
   bool carries_sums() const { return ic_block_ < correlation_.input.channels; }
@@ -126,7 +127,7 @@ class DirectCorrelate final : public PrologueDriver {
   std::vector<Line> channels_;  // Of an oc_block.
 };
 
-DirectCorrelate::DirectCorrelate(const Job& job) : PrologueDriver(job) {
+DirectCorrelate::DirectCorrelate(const Job& job) : FusingDriver(job) {
   if (carries_sums() && !output_in_place_) {
     const Index blocks = kCarriedBytes / (output_elements() * job.element_bytes());
     tasks_.outputs = Split(correlation_.output.channels, oc_block_, blocks * oc_block_);
@@ -183,12 +184,13 @@ void DirectCorrelate::list_tap_sets() {
 class DirectCorrelate::Worker {
  public:
   Worker(const DirectCorrelate& plan, const Tasks& tasks, const Views& views, Address packed,
-         const Prologue* prologue, const Epilogue* epilogue)
+         const Fusion& fusion, const Epilogue* epilogue)
       : plan_(plan),
         tasks_(tasks),
         views_(views),
         packed_(packed),
-        prologue_(prologue),
+        prologue_(fusion.prologue),
+        moments_(fusion.moments),
         epilogue_(epilogue) {}
 
   void run(Index number) {
@@ -216,8 +218,8 @@ class DirectCorrelate::Worker {
     const Address buffer = scratch_[kInput];
     if (prologue_ == nullptr)
       return plan_.tiles_.stage_input(views_.input, task_.groups, inputs, task_.box, buffer);
-    prologue_->apply(views_.input, box_region(task_.groups, inputs, task_.box), buffer,
-                     views_.input.stride, nullptr);
+    prologue_->load(views_.input, box_region(task_.groups, inputs, task_.box), buffer,
+                    views_.input.stride, nullptr);
     return {plan_.tiles_.input(), buffer};
   }
 
@@ -292,6 +294,9 @@ class DirectCorrelate::Worker {
                                      dot(scaled(part.origin, plan_.phases_), output.layout.stride);
       if (volume(part.size) == 0 || (set.taps == 0 && inputs.begin > 0)) continue;
       set_positions_and_steps(set, part.size, inputs.size, product);
+      const bool is_final = inputs.end() == views_.input.channels || set.taps == 0;
+      product.moments =
+          moments_ != nullptr && is_final ? moments_->of(task_.box_number, outputs.begin) : nullptr;
       for (Index group = 0; group < task_.groups.size; group += blocks.group_unit()) {
         product.a = (input.at(group, 0) + plan_.tiles_.input_offset(part.origin)).data;
         product.b = weights.at(group, 0).data;
@@ -365,6 +370,7 @@ class DirectCorrelate::Worker {
   const Views& views_;
   const Address packed_;
   const Prologue* const prologue_;
+  const Moments* const moments_;
   const Epilogue* const epilogue_;
   const Job& job_ = plan_.job_;
   const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(prologue_ != nullptr),
@@ -386,10 +392,13 @@ Plan DirectCorrelate::describe() const {
           .shared_bytes = may_share_weights() ? packed_elements() * job_.element_bytes() : 0};
 }
 
-bool DirectCorrelate::run_between(const Prologue* prologue, const Epilogue* epilogue,
+bool DirectCorrelate::run_between(const Fusion& fusion, const Epilogue* epilogue,
                                   const Operands& operands, Address packed, Team team) const {
   const Views views = job_.views(operands);
-  const Tasks tasks = tasks_.shared_out(team.working);
+  const Tasks tasks = fusion.moments != nullptr ? tasks_.in_whole_boxes(team.working)
+                                                : tasks_.shared_out(team.working);
+  if (fusion.moments != nullptr)
+    fusion.moments->begin(job_.kernels, tasks.boxes(), views.output.channels);
   const bool packs = !packed && tasks.boxes() >= kBoxesToShareWeights && may_share_weights();
   const Scratch shared(Scratch::Kind::shared, {packs ? packed_elements() : 0}, job_.kernels.dtype);
   if (packs) {
@@ -399,7 +408,7 @@ bool DirectCorrelate::run_between(const Prologue* prologue, const Epilogue* epil
   if (std::ssize(tap_sets_) > volume(phases_)) {
     note(volume(phases_) > 1 ? "padding regions of phases" : "padding regions");
   }
-  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed, prologue, epilogue);
+  run_tasks<Worker>(tasks.count(), team, *this, tasks, views, packed, fusion, epilogue);
   return true;
 }
 

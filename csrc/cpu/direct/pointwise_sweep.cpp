@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "cpu/direct/direct.h"
+#include "cpu/driver/fusing_driver.h"
 #include "cpu/driver/grid.h"
 #include "cpu/driver/halo.h"
 #include "cpu/driver/ordered_sums.h"
-#include "cpu/driver/prologue_driver.h"
 #include "cpu/runtime/trace.h"
 #include "cpu/tile/prefetch.h"
 
@@ -20,6 +20,8 @@ namespace {
 // A box of all three tensors. They share L2 with those of the next box.
 constexpr Index kTileBytes = 256 << 10;
 constexpr Index kMostWeightBytes = 128 << 10;
+// Beyond that a sweep is no faster than two passes, but a correction still spares a third.
+constexpr Index kMostCorrectedWeightBytes = 288 << 10;
 constexpr Index kMostListed = 2048;
 
 constexpr Rate kFma{"fma", 1};
@@ -64,24 +66,28 @@ struct Access {
   TileLayout layout;
 };
 
-class PointwiseSweep final : public PrologueDriver {
+class PointwiseSweep final : public FusingDriver {
  public:
-  using PrologueDriver::PrologueDriver;
+  using FusingDriver::FusingDriver;
 
   Plan describe() const override { return sums_.describe(grid_.describe() + " positions"); }
-  bool takes_prologue() const override {
-    return x_.in_place && x_gradient_.in_place && !job_.by_position() &&
-           Prologue::suits(job_.kernels, x_tensor_) &&
-           mirrored_elements(x_tensor_, grid_.largest()) > 0;
+  Fusible fusible() const override {
+    return {.prologue = can_mirror(x_, x_tensor_) && x_gradient_.in_place,
+            .correction = job_.corrects && can_mirror(y_, y_tensor_)};
   }
-  bool run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+  bool run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                  Team team) const override;
 
  private:
   class Reducer;
 
+  bool can_mirror(const Access& access, const TensorLayout& tensor) const {
+    return access.in_place && !job_.by_position() && TileNorm::suits(job_.kernels, tensor) &&
+           mirrored_elements(tensor, grid_.largest()) > 0;
+  }
   Grid choose_grid() const {
-    const Index bytes = (2 * inputs_ + outputs_) * job_.element_bytes();
+    // A correction reads two tensors, and writes a tile.
+    const Index bytes = (2 * inputs_ + (job_.corrects ? 3 : 1) * outputs_) * job_.element_bytes();
     return Grid({.extents = job_.correlation.extents(),
                  .staged = [](const Coordinates& box) { return box; },
                  .own_cost = real(std::max(bytes, kTileBytes / kMostListed)),
@@ -106,8 +112,8 @@ class PointwiseSweep final : public PrologueDriver {
     Reduction whole = shares_of(job_);
     whole.boxes = grid_.count();
     whole.buffers = {
-        takes_prologue() ? mirrored_elements(x_tensor_, grid_.largest()) : x_.layout.elements,
-        y_.layout.elements,
+        fusible().prologue ? mirrored_elements(x_tensor_, grid_.largest()) : x_.layout.elements,
+        fusible().correction ? mirrored_elements(y_tensor_, grid_.largest()) : y_.layout.elements,
         y_of_sums_.buffer == kY ? 0 : y_of_sums_.layout.elements,
         x_gradient_.layout.elements,
         weights_.elements,
@@ -139,10 +145,11 @@ class PointwiseSweep final : public PrologueDriver {
 
 class PointwiseSweep::Reducer final : public BoxReducer {
  public:
-  Reducer(const PointwiseSweep& plan, Prologue* prologue, const Operands& operands,
+  Reducer(const PointwiseSweep& plan, const Fusion& fusion, const Operands& operands,
           const Scratch& scratch)
       : plan_(plan),
-        prologue_(prologue),
+        prologue_(fusion.prologue),
+        correction_(fusion.correction),
         views_(job_.views(operands)),
         x_(plan.x_tensor_, operands.read.x),
         scratch_(scratch) {
@@ -158,20 +165,25 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     if (box.size != listed_size_) list_box(listed_size_ = box.size);
     traffic_.prefetch = prefetch_next(box_index, share, of_x);
 
-    const Tile y = stage(views_.input, box_region(kGroup, share.outputs, filled), plan_.y_);
+    const Tile y =
+        stage(views_.input, box_region(kGroup, share.outputs, filled), plan_.y_, correction_);
     const Tile y_of_sums =
         plan_.y_of_sums_.buffer == kY
             ? y
             : stage(views_.input, box_region(kGroup, share.outputs, box), plan_.y_of_sums_);
-    multiply(sums_, stage_x(of_x), y_of_sums.data, scratch_[kSums], start);
+    multiply(sums_, stage(x_, of_x, plan_.x_, prologue_).data, y_of_sums.data, scratch_[kSums],
+             start);
     if (share.bias.data) add_bias(y, filled.size, share);
     if (box_index + 1 == share.boxes.end()) end_chunk(share);
 
-    const Tile result = tile_of(views_.output, of_x, plan_.x_gradient_);
+    Tile result = tile_of(views_.output, of_x, plan_.x_gradient_);
+    if (prologue_ != nullptr && streams_) result.data = scratch_[kX];  // The gate streams it.
     multiply(gradient_, y.data, weights_.data, result.data, Start::zero);
     if (!plan_.x_gradient_.in_place) store_tile(kernels_, views_.output, of_x, result, traffic_);
-    if (prologue_ != nullptr)
-      prologue_->gate(x_, views_.output, of_x, share.boxes.begin, traffic_.prefetch);
+    if (prologue_ != nullptr) {
+      prologue_->gate(x_, of_x, {result.data, result.layout.stride, views_.output.data},
+                      share.boxes.begin, {traffic_.prefetch, streams_});
+    }
     if (streams_) finish_streaming();
     return true;
   }
@@ -192,16 +204,15 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     return Tile{access.layout, view.data}.from(0, region.channels.begin,
                                                {n.first, d.first, h.first, w.first});
   }
-  Tile stage(const View& view, const Region& region, const Access& access) const {
+  Tile stage(const View& view, const Region& region, const Access& access,
+             const TileNorm* norm = nullptr) const {
+    if (norm != nullptr) {
+      norm->load(view, region, scratch_[access.buffer], view.stride, traffic_.prefetch);
+      return {access.layout, scratch_[access.buffer]};
+    }
     const Tile tile = tile_of(view, region, access);
     if (!access.in_place) load_tile(kernels_, view, region, tile, traffic_);
     return tile;
-  }
-
-  Address stage_x(const Region& region) const {
-    if (prologue_ == nullptr) return stage(x_, region, plan_.x_).data;
-    prologue_->apply(x_, region, scratch_[kX], x_.stride, traffic_.prefetch);
-    return scratch_[kX];
   }
 
   void begin_chunk(const WeightShare& share) {
@@ -249,7 +260,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
                        .step_count = std::ssize(tables.steps),
                        .start = start,
                        .prefetch = traffic_.prefetch,
-                       .streams = streams_ && &tables == &gradient_});
+                       .streams = streams_ && prologue_ == nullptr && &tables == &gradient_});
   }
 
   // Across positions, each channel has a vector of sums until the chunk ends.
@@ -280,14 +291,19 @@ class PointwiseSweep::Reducer final : public BoxReducer {
     const Box next = plan_.grid_[std::min(box_index + 1, plan_.grid_.count() - 1)];
     prefetch_.clear();
     if (!streams_) prefetch_.add(views_.output, of_x);
-    prefetch_.add(views_.input, box_region(kGroup, share.outputs, next));
+    const Region of_y = box_region(kGroup, share.outputs, next);
+    prefetch_.add(views_.input, of_y);
+    if (correction_ != nullptr) prefetch_.add(correction_->y(views_.input), of_y);
     prefetch_.add(x_, box_region(kGroup, share.inputs, next));
-    const Index fmas = share.outputs.size + (prologue_ != nullptr ? kFmasOfNorm : 0);
-    return prefetch_.spread_over(2 * volume(listed_size_) * share.inputs.size * fmas / lanes_);
+    Index fmas =
+        2 * share.inputs.size * (share.outputs.size + (prologue_ != nullptr ? kFmasOfNorm : 0));
+    if (correction_ != nullptr) fmas += share.outputs.size * kFmasOfNorm;
+    return prefetch_.spread_over(volume(listed_size_) * fmas / lanes_);
   }
 
   const PointwiseSweep& plan_;
   Prologue* const prologue_;
+  const Correction* const correction_;
   const Job& job_ = plan_.job_;
   const Kernels& kernels_ = job_.kernels;
   const Index lanes_ = kernels_.lanes;
@@ -297,21 +313,21 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   const Tile weights_{plan_.weights_, scratch_[kWeights]};
   // x times y, and y times the weights.
   Tables sums_{.exchanged = plan_.across_inputs_}, gradient_{.exchanged = job_.by_position()};
-  // A gradient that is gated next has to stay in the cache.
-  const bool streams_ = prologue_ == nullptr && plan_.x_gradient_.in_place &&
-                        worth_streaming(kernels_, views_.output, !job_.by_position());
+  const bool streams_ =
+      plan_.x_gradient_.in_place &&
+      worth_streaming(kernels_, views_.output, prologue_ == nullptr && !job_.by_position());
   Coordinates listed_size_{};
   PrefetchQueue prefetch_;
   Traffic traffic_;
 };
 
-bool PointwiseSweep::run_after(Prologue* prologue, const Operands& operands, Address /*packed*/,
+bool PointwiseSweep::run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                                Team team) const {
   const Problem& problem = job_.problem;
   return sums_.run({weight_layout(problem, problem.w_gradient), operands.written.w},
                    {bias_layout(problem, problem.out_channels), operands.written.bias}, team,
                    [&](const Scratch& scratch, const Reduction&) {
-                     return std::make_unique<Reducer>(*this, prologue, operands, scratch);
+                     return std::make_unique<Reducer>(*this, fusion, operands, scratch);
                    });
 }
 
@@ -322,16 +338,17 @@ std::optional<Estimate> estimate(const Job& job) {
   // On a single position, the input gradient of a larger kernel can be pointwise too.
   if (!job.correlation.pointwise() || job.problem.taps() > 1 || x.groups > 1 ||
       job.by_position() == y.channels_last() ||
-      weights * real(job.element_bytes()) > real(kMostWeightBytes)) {
+      weights * real(job.element_bytes()) >
+          real(job.corrects ? fitted_to_cache(job, kMostCorrectedWeightBytes) : kMostWeightBytes)) {
     return std::nullopt;
   }
   Job planned = job;
   const Cost cost = direct_products(job, false) + direct_staging(job) +
                     real(volume(x.size)) * cost_of_sums(job, sums_across_inputs(job));
   planned.cycles = cost.cycles();
-  // Two passes can share out the output channels too.
+  // Two passes can share out the output channels too. A correction is worth half of the tasks.
   const Reduction shares = shares_of(job);
-  if (wanted_chunks(planned, shares) * shares.inputs.finest_pieces() <
+  if ((job.corrects ? 2 : 1) * wanted_chunks(planned, shares) * shares.inputs.finest_pieces() <
       wanted_tasks(planned.cycles)) {
     return std::nullopt;
   }

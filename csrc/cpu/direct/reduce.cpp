@@ -14,10 +14,8 @@
 namespace tileconv::cpu {
 namespace {
 
-// Beside kBlockSteps, the bounds of an ic_block. Whole positions are read in order, and many planes
-// would leave short rows.
+// Further bounds of an ic_block. Whole positions are read in order.
 constexpr Index kMostInputs = 256;
-constexpr Index kMostPlanes = 160;
 constexpr Index kMostInputsOfGroups = 20;
 // The output channels of a share, which are staged at once.
 constexpr Index kMostOutputs = 256;

@@ -11,6 +11,8 @@ namespace tileconv::cpu {
 // An ic_block has about this many taps in all. That spreads the cost of reloading a correlation's
 // sums, and keeps the tile small.
 inline constexpr Index kBlockSteps = 576;
+// It has no more channels of a planar input than this, since more would leave short rows.
+inline constexpr Index kMostPlanes = 160;
 
 // The groups that are staged together: enough for long runs of the tensors, but not so many that a
 // tile would be mostly halo.

@@ -26,6 +26,7 @@ struct Job {
   VectorAxis vectors = VectorAxis::channels;
   double cycles = 0;  // The planner's estimate.
   Weights weights = Weights::changing;
+  bool corrects = false;              // See Options.
   const UnitKernels* unit = nullptr;  // For bfloat16, where the instruction set has one.
 
   Views views(const Operands& operands) const;

@@ -10,6 +10,7 @@ struct Task {
   Range outputs, groups;
   Index sheet;
   Box box;
+  Index box_number;
 };
 
 struct Tasks {
@@ -23,6 +24,11 @@ struct Tasks {
 
   // Cut finer, until they keep this many threads evenly busy.
   Tasks shared_out(Index threads) const;
+  // Likewise, but the boxes stay as they are. So whatever is summed in each doesn't depend on the
+  // threads.
+  Tasks in_whole_boxes(Index threads) const;
+  // Whether that leaves about as many tasks as such work can use.
+  bool has_enough_boxes(double cycles) const;
 };
 
 }  // namespace tileconv::cpu

@@ -74,6 +74,9 @@ struct Product {
   Index bias_stride = 0;
   Prefetch* prefetch = nullptr;
   bool streams = false;  // See Traffic.
+  // Optional, unless a has lanes. Each column has two vectors here, to which the sum of its results
+  // and that of their squares are added. The order depends on the numbers of rows and columns.
+  void* moments = nullptr;
 };
 
 // For each row k of the weights and p of the inputs, both of them contiguous:

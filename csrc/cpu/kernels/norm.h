@@ -23,11 +23,12 @@ namespace tileconv::cpu {
 struct Rows {
   void* data = nullptr;
   Index stride = 0;
+  bool streams = false;  // See Traffic. Each row then begins a cache line.
 };
 
 enum PatchTensor : std::uint8_t {
   kPatchX,
-  kPatchResidual,  // Optional.
+  kPatchResidual,  // Optional. `gate` and `correct` add it to grad.
   kPatchResult,    // Optional in `gate` and `correct`, which then read it in place of z.
   kPatchGrad,
   kPatchGated,  // Optional, and written by `gate` alone.

@@ -55,6 +55,7 @@ struct Stencil {
   const StencilRow *rows, *rows_end;
   Traffic traffic;
   Index ribbon_fmas;  // What a ribbon counts for the prefetch.
+  void* moments;      // Optional, for a correlation across groups. As Product's, for each block.
 };
 
 // A float32 depthwise layer without dilation, on a tile whose positions are as wide as the register

@@ -25,6 +25,10 @@ void Activate::backward(const void* x, const void* result, const void* grad,
   if (x == nullptr) x = grad;
   const ChannelSums sums = passes_.gate(
       activation_, {x, nullptr, result, grad, grads.residual, grads.x}, grads.scale || grads.shift);
+  write_gradients(sums, grads);
+}
+
+void Activate::write_gradients(const ChannelSums& sums, const ActivateGradients& grads) const {
   write_gradient(sums.products, scale_, grads.scale);
   write_gradient(sums.sums, shift_, grads.shift);
 }

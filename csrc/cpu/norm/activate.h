@@ -29,7 +29,17 @@ class Activate {
   void backward(const void* x, const void* result, const void* grad,
                 const ActivateGradients& grads) const;
 
+  // For a convolution to apply it, without a residual. It refers to this object.
+  Prologue prologue() const {
+    return {passes_.kernels_of(activation_), activation_.slope, passes_.coefficients(), true};
+  }
+  // The rest of the backward pass, once such a convolution has made the gradient of x.
+  void backward_after(const Prologue& prologue, const ActivateGradients& grads) const {
+    write_gradients(prologue.sums(), grads);
+  }
+
  private:
+  void write_gradients(const ChannelSums& sums, const ActivateGradients& grads) const;
   Index elements_of(const Broadcast& tensor) const;
   // Calls visit(entry, the tensor's element for it), in order.
   template <class Visit>

@@ -1,6 +1,7 @@
 #include "cpu/norm/channel_passes.h"
 
 #include <algorithm>
+#include <bitset>
 #include <utility>
 
 #include "cpu/kernels/isa.h"
@@ -8,6 +9,7 @@
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/trace.h"
+#include "cpu/tile/tile.h"
 
 namespace tileconv::cpu {
 namespace {
@@ -36,13 +38,16 @@ struct ChannelPasses::Pass {
   void (*kernel)(const Patch&);
   double slope;
   Tensors tensors;
-  bool writes_result = false, sums = false;
+  bool writes_result = false, sums = false, small_residual = false;
   double* cell_sums = nullptr;  // The sums, and then the products, of each row of cells.
 };
 
 class ChannelPasses::Worker {
  public:
-  Worker(const ChannelPasses& passes, const Pass& pass) : passes_(passes), pass_(pass) {}
+  Worker(const ChannelPasses& passes, const Pass& pass) : passes_(passes), pass_(pass) {
+    for (int i = 0; i < kPatchTensors; ++i)
+      streams_[i] = is_written(i) && may_stream(pass.tensors[i]);
+  }
 
   // A pass that sums goes backwards: it begins with what the last pass left in the cache, and ends
   // with what the next one will need first.
@@ -59,14 +64,35 @@ class ChannelPasses::Worker {
         staged_ ? std::min(kMostPatchRows, kStagedElements / length) : kMostPatchRows;
     for (Index sample = samples.begin; sample < samples.end(); ++sample) {
       for_each_block(channels, planar ? rows : length, [&](Range some_channels) {
-        for_each_block(positions, planar ? length : rows, [&](Range some_positions) {
-          run_patch(sample, some_channels, some_positions, sums);
-        });
+        for (Range some{positions.begin, 0}; some.end() < positions.end();) {
+          some = {some.end(), std::min(planar ? length : rows, positions.end() - some.end())};
+          const Index period = passes_.sample_positions_;
+          if (pass_.small_residual) some.size = std::min(some.size, period - some.begin % period);
+          run_patch(sample, some_channels, some, sums);
+        }
       });
     }
+    if (streams_.any()) finish_streaming();
   }
 
  private:
+  bool is_written(int tensor) const {
+    return tensor == kPatchResult ? pass_.writes_result : tensor >= kPatchGated;
+  }
+
+  // A tensor that is also read is in the cache by then.
+  bool may_stream(const void* tensor) const {
+    const TensorLayout layout{.dtype = shape_.dtype,
+                              .groups = 1,
+                              .channels = shape_.channels,
+                              .channel_stride = 1,
+                              .size = {1, 1, 1, shape_.batch * shape_.positions},
+                              .stride = {0, 0, 0, shape_.channels}};
+    return tensor != nullptr && shape_.channels_last &&
+           std::ranges::count(pass_.tensors, tensor) == 1 &&
+           worth_streaming(passes_.kernels_, {layout, tensor});
+  }
+
   void run_patch(Index sample, Range channels, Range positions, double* sums) const {
     const bool planar = !shape_.channels_last;
     Patch patch{.rows = planar ? channels.size : positions.size,
@@ -84,18 +110,19 @@ class ChannelPasses::Worker {
     const Index offset = shape_.offset(sample, channels.begin, positions.begin);
     const auto rows_of = [&](int tensor) {
       const Address whole(pass_.tensors[tensor], shape_.dtype);
-      return StagedRows{passes_.kernels_,
-                        whole ? whole + offset : whole,
-                        planar ? shape_.positions : shape_.channels,
-                        patch.rows,
-                        patch.length,
-                        scratch_[tensor]};
-    };
-    const auto is_written = [&](int tensor) {
-      return tensor == kPatchResult ? pass_.writes_result : tensor >= kPatchGated;
+      const bool is_small = tensor == kPatchResidual && pass_.small_residual;
+      const Index first =
+          is_small ? (sample + positions.begin / passes_.sample_positions_) * shape_.channels +
+                         channels.begin
+                   : offset;
+      const Index stride = planar ? shape_.positions : shape_.channels;
+      return StagedRows{passes_.kernels_,      whole ? whole + first : whole,
+                        is_small ? 0 : stride, patch.rows,
+                        patch.length,          scratch_[tensor]};
     };
     for (int i = 0; i < kPatchTensors; ++i) {
       patch.tensors[i] = is_written(i) ? rows_of(i).place() : rows_of(i).load();
+      patch.tensors[i].streams = streams_[i];
     }
     pass_.kernel(patch);
     for (int i = 0; i < kPatchTensors && staged_; ++i) {
@@ -114,12 +141,14 @@ class ChannelPasses::Worker {
   const ChannelShape& shape_ = passes_.shape_;
   const bool staged_ = shape_.dtype != passes_.kernels_.dtype;
   const Scratch scratch_{Scratch::Kind::thread, buffers(), passes_.kernels_.dtype};
+  std::bitset<kPatchTensors> streams_;
 };
 
 ChannelPasses::ChannelPasses(const ChannelShape& given, const Execution& execution)
     : kernels_(kernels_for(execution.isa, given.dtype)),
       threads_(execution.threads),
       shape_(simplified(given)),
+      sample_positions_(given.positions),
       coefficients_(kCoefficients * coefficient_stride_ * element_bytes(kernels_.dtype)) {
   const auto [dtype, batch, channels, positions, channels_last, per_sample] = shape_;
   const Index elements = std::max(kLeastCellElements, batch * channels * positions / kWantedCells);
@@ -140,6 +169,12 @@ void ChannelPasses::set(Coefficient which, const std::vector<double>& values) {
   write_values(values, coefficients(which));
 }
 
+TileNorm::Coefficients ChannelPasses::coefficients() const {
+  TileNorm::Coefficients all{{}, shape_.channels, shape_.sets(), shape_.values_of_entry()};
+  for (int i = 0; i < kCoefficients; ++i) all.first[i] = coefficients(static_cast<Coefficient>(i));
+  return all;
+}
+
 ChannelSums ChannelPasses::moments(const void* x) const {
   note("norm moments");
   return run({norm_kernels_for(kernels_).moments, 0, {x}, false, true});
@@ -150,14 +185,16 @@ void ChannelPasses::apply(Activation activation, const Tensors& tensors) const {
   run({kernels_of(activation).apply, activation.slope, tensors, true, false});
 }
 
-ChannelSums ChannelPasses::gate(Activation activation, const Tensors& tensors, bool sums) const {
+ChannelSums ChannelPasses::gate(Activation activation, const Tensors& tensors, bool sums,
+                                bool small_residual) const {
   note("norm gate");
-  return run({kernels_of(activation).gate, activation.slope, tensors, false, sums});
+  return run({kernels_of(activation).gate, activation.slope, tensors, false, sums, small_residual});
 }
 
-void ChannelPasses::correct(Activation activation, const Tensors& tensors) const {
+void ChannelPasses::correct(Activation activation, const Tensors& tensors,
+                            bool small_residual) const {
   note("norm correct");
-  run({kernels_of(activation).correct, activation.slope, tensors});
+  run({kernels_of(activation).correct, activation.slope, tensors, false, false, small_residual});
 }
 
 ChannelSums ChannelPasses::run(Pass pass) const {

@@ -11,6 +11,7 @@
 #include "cpu/base/address.h"
 #include "cpu/base/split.h"
 #include "cpu/kernels/norm.h"
+#include "cpu/tile/prologue.h"
 
 namespace tileconv::cpu {
 
@@ -36,10 +37,6 @@ struct Execution {
   std::string isa;  // For tests: one of available_isas(), or empty for default_isa().
 };
 
-struct ChannelSums {
-  std::vector<double> sums, products;  // For each entry.
-};
-
 class ChannelPasses {
  public:
   // Those that a kernel doesn't use are null.
@@ -55,6 +52,7 @@ class ChannelPasses {
   Address coefficients(Coefficient which) const {
     return Address(coefficients_.data(), kernels_.dtype) + which * coefficient_stride_;
   }
+  TileNorm::Coefficients coefficients() const;
 
   const ActivationKernels& kernels_of(Activation activation) const {
     return norm_kernels_for(kernels_).activations[static_cast<int>(activation.kind)];
@@ -62,8 +60,11 @@ class ChannelPasses {
 
   ChannelSums moments(const void* x) const;
   void apply(Activation activation, const Tensors& tensors) const;
-  ChannelSums gate(Activation activation, const Tensors& tensors, bool sums) const;
-  void correct(Activation activation, const Tensors& tensors) const;
+  // A small residual has no positions, just samples and channels. That needs channels_last, and
+  // more than one channel.
+  ChannelSums gate(Activation activation, const Tensors& tensors, bool sums,
+                   bool small_residual = false) const;
+  void correct(Activation activation, const Tensors& tensors, bool small_residual = false) const;
 
  private:
   struct Pass;
@@ -75,6 +76,7 @@ class ChannelPasses {
   const Kernels& kernels_;
   const int threads_;
   const ChannelShape shape_;
+  const Index sample_positions_;  // In the given shape.
   Split samples_, channels_, positions_;
   const Index coefficient_stride_ = shape_.entries() + kernels_.lanes;
   std::vector<std::byte> coefficients_;

@@ -37,10 +37,9 @@ std::vector<double> guess_centers(const ChannelShape& shape, const void* x) {
 }
 
 // False if a center was too far from its mean. Each center becomes its entry's mean.
-bool measure_around(std::vector<double>& centers, const NormProblem& problem, ChannelPasses& passes,
-                    const void* x, double* statistics) {
-  passes.set(kCenter, centers);
-  const auto [sums, squares] = passes.moments(x);
+bool use_moments(const ChannelSums& moments, std::vector<double>& centers,
+                 const NormProblem& problem, double* statistics) {
+  const auto& [sums, squares] = moments;
   const Index size = problem.group_channels, groups = problem.groups();
   const double of_entry = 1 / real(problem.shape.values_of_entry()), of_group = 1 / real(size);
   bool near = true;
@@ -49,7 +48,7 @@ bool measure_around(std::vector<double>& centers, const NormProblem& problem, Ch
     double spread = 0, distance = 0, above_first = 0;
     for (Index i = first; i < first + size; ++i) {
       const double rest = sums[i] * of_entry;
-      centers[i] = passes.rounded(centers[i]) + rest;
+      centers[i] += rest;
       spread += squares[i] * of_entry - rest * rest;
       distance += rest * rest;
       above_first += centers[i] - centers[first];
@@ -67,12 +66,27 @@ bool measure_around(std::vector<double>& centers, const NormProblem& problem, Ch
 }  // namespace
 
 void measure_statistics(const NormProblem& problem, const void* x, double* statistics,
-                        const Execution& execution) {
+                        const Execution& execution, const double* moments) {
+  if (moments != nullptr) {
+    const Index entries = problem.shape.entries();
+    const double *const squares = moments + entries, *const end = squares + entries;
+    std::vector<double> zeros(entries);
+    // A square may overflow around zero, and not around the mean.
+    if (std::all_of(squares, end, [](double sum) { return std::isfinite(sum); }) &&
+        use_moments({{moments, squares}, {squares, end}}, zeros, problem, statistics)) {
+      return;
+    }
+  }
   ChannelPasses passes(problem.shape, execution);
   std::vector<double> centers = guess_centers(problem.shape, x);
-  if (measure_around(centers, problem, passes, x, statistics)) return;
+  const auto measure = [&] {
+    for (double& center : centers) center = passes.rounded(center);
+    passes.set(kCenter, centers);
+    return use_moments(passes.moments(x), centers, problem, statistics);
+  };
+  if (measure()) return;
   note("norm measured again");
-  measure_around(centers, problem, passes, x, statistics);
+  measure();
 }
 
 void read_running_statistics(const NormProblem& problem, Address mean, Address variance,
@@ -132,9 +146,14 @@ void Norm::forward(const void* x, const void* residual, void* result) const {
   passes_.apply(problem_.activation, {x, residual, result});
 }
 
-void Norm::backward(const void* x, const void* result, const void* grad,
+void Norm::backward(const void* x, const void* result, const Upstream& upstream,
                     const NormGradients& grads) {
   const Activation activation = problem_.activation;
+  const auto [grad, second, is_small] = upstream;
+  if (grads.correction != nullptr) {
+    use_sums(passes_.gate(activation, {x, second, result, grad, grads.x}, true, is_small), grads);
+    return;
+  }
   const bool corrects = problem_.measures && grads.x != nullptr;
   // A 16-bit tensor would round the gated gradient on its way to the second pass.
   const bool keeps_gated =
@@ -142,31 +161,22 @@ void Norm::backward(const void* x, const void* result, const void* grad,
       (grads.residual != nullptr || kActivationFacts[static_cast<int>(activation.kind)].is_slow);
   void* const gated = keeps_gated && grads.residual == nullptr ? grads.x : grads.residual;
   const bool sums_wanted = corrects || grads.weight || grads.bias;
-  ChannelSums sums = passes_.gate(
-      activation, {x, nullptr, result, grad, gated, corrects ? nullptr : grads.x}, sums_wanted);
+  ChannelSums sums =
+      passes_.gate(activation, {x, second, result, grad, gated, corrects ? nullptr : grads.x},
+                   sums_wanted, is_small);
   if (!sums_wanted || !use_sums(std::move(sums), grads)) return;
   if (keeps_gated) return passes_.correct({}, {x, nullptr, nullptr, gated, nullptr, grads.x});
-  passes_.correct(activation, {x, nullptr, result, grad, nullptr, grads.x});
+  passes_.correct(activation, {x, second, result, grad, nullptr, grads.x}, is_small);
 }
 
 Prologue Norm::prologue() const {
-  return {
-      passes_.kernels_of(problem_.activation),
-      problem_.activation.slope,
-      problem_.shape.channels,
-      {passes_.coefficients(kCenter), passes_.coefficients(kScale), passes_.coefficients(kShift)}};
+  return {passes_.kernels_of(problem_.activation), problem_.activation.slope,
+          passes_.coefficients(), !problem_.measures};
 }
 
-void Norm::backward_after(const Prologue& prologue, const void* x, const void* gated,
-                          const NormGradients& grads) {
-  const std::vector<double> sums = prologue.sums();
-  const auto products = sums.begin() + problem_.shape.channels;
-  const ChannelPasses::Tensors tensors{x, nullptr, nullptr, gated, nullptr, grads.x};
-  if (use_sums({{sums.begin(), products}, {products, sums.end()}}, grads)) {
-    passes_.correct({}, tensors);
-  } else if (grads.x != nullptr) {
-    passes_.gate({}, tensors, false);
-  }
+void Norm::backward_after(const Prologue& prologue, const void* x, const NormGradients& grads) {
+  if (use_sums(prologue.sums(), grads))
+    passes_.correct({}, {x, nullptr, nullptr, grads.x, nullptr, grads.x});
 }
 
 bool Norm::use_sums(ChannelSums sums, const NormGradients& grads) {
@@ -176,9 +186,13 @@ bool Norm::use_sums(ChannelSums sums, const NormGradients& grads) {
   }
   write_values(sum_of_rows(sums.products, problem_.shape.channels), grads.weight);
   write_values(sum_of_rows(sums.sums, problem_.shape.channels), grads.bias);
-  if (!problem_.measures || grads.x == nullptr) return false;
+  if (!problem_.measures || (grads.x == nullptr && grads.correction == nullptr)) return false;
   set_correction(sums);
-  return true;
+  if (grads.correction == nullptr) return true;
+  double* to = grads.correction;
+  for (const Address from : passes_.coefficients().first)
+    to = std::ranges::copy(read_values(from, problem_.shape.channels), to).out;
+  return false;
 }
 
 // x_grad = inverse * (h - mean(h) - normalized * mean(h * normalized)), where h = weight * gated.
@@ -201,6 +215,13 @@ void Norm::set_correction(const ChannelSums& normalized) {
   }
   passes_.set(kTilt, tilts);
   passes_.set(kOffset, offsets);
+}
+
+DeferredCorrection::DeferredCorrection(const ChannelShape& shape, const double* coefficients,
+                                       const void* x, const Execution& execution)
+    : passes_(shape, execution), x_(x) {
+  for (int i = 0; i < kCoefficients; ++i, coefficients += shape.channels)
+    passes_.set(static_cast<Coefficient>(i), {coefficients, coefficients + shape.channels});
 }
 
 }  // namespace tileconv::cpu

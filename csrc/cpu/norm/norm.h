@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/norm/channel_passes.h"
+#include "cpu/tile/correction.h"
 #include "cpu/tile/prologue.h"
 
 namespace tileconv::cpu {
@@ -20,8 +21,10 @@ struct NormProblem {
   Index values_of_group() const { return shape.values_of_entry() * group_channels; }
 };
 
+// `moments` are those of tile/moments.h, if the convolution that made x took them. They mostly
+// spare a pass.
 void measure_statistics(const NormProblem& problem, const void* x, double* statistics,
-                        const Execution& execution);
+                        const Execution& execution, const double* moments = nullptr);
 
 // These two are for groups of one channel.
 void read_running_statistics(const NormProblem& problem, Address mean, Address variance,
@@ -33,6 +36,15 @@ void update_running_statistics(const NormProblem& problem, const double* statist
 struct NormGradients {
   void *x = nullptr, *residual = nullptr;
   Address weight, bias;
+  // For a DeferredCorrection. Then x gets just the gated gradient, if it is not null, and the
+  // residual's must be null: it is the same.
+  double* correction = nullptr;
+};
+
+// The gradient of a norm's result, which may come in two terms.
+struct Upstream {
+  const void *grad, *second = nullptr;
+  bool second_is_small = false;  // As a residual of ChannelPasses::gate.
 };
 
 // A norm whose statistics are known.
@@ -44,16 +56,17 @@ class Norm {
 
   void forward(const void* x, const void* residual, void* result) const;
   // A residual is not read again. So after one, an activation must be ReLU, and needs `result`.
-  void backward(const void* x, const void* result, const void* grad, const NormGradients& grads);
+  void backward(const void* x, const void* result, const Upstream& upstream,
+                const NormGradients& grads);
 
-  // For a convolution to apply it, if all samples share their statistics. It refers to this norm.
+  // For a convolution to apply it. It refers to this norm.
   Prologue prologue() const;
-  // The rest of the backward pass, once such a convolution has gated the gradient.
-  void backward_after(const Prologue& prologue, const void* x, const void* gated,
-                      const NormGradients& grads);
+  // The rest of the backward pass, once such a convolution has gated the gradient, in the place of
+  // x's.
+  void backward_after(const Prologue& prologue, const void* x, const NormGradients& grads);
 
  private:
-  // Writes the parameters' gradients, and prepares the correction of x's. False if it needs none.
+  // Writes the parameters' gradients, and prepares the correction of x's. False if none is due.
   bool use_sums(ChannelSums sums, const NormGradients& grads);
   void set_correction(const ChannelSums& normalized);
 
@@ -62,6 +75,24 @@ class Norm {
   std::vector<double> weight_;
   // For each entry: the mean less its rounded value, and the inverse of the standard deviation.
   std::vector<double> mean_rest_, inverse_;
+};
+
+// The last step of a batch norm's backward pass, which that has left to whoever made its x.
+class DeferredCorrection {
+ public:
+  // There are kCoefficients for each channel.
+  DeferredCorrection(const ChannelShape& shape, const double* coefficients, const void* x,
+                     const Execution& execution);
+
+  void apply(const void* gated, void* x_grad) const {
+    passes_.correct({}, {x_, nullptr, nullptr, gated, nullptr, x_grad});
+  }
+  // For a convolution to apply it. It refers to this object.
+  Correction in_tiles() const { return {passes_.kernels_of({}), passes_.coefficients(), x_}; }
+
+ private:
+  ChannelPasses passes_;
+  const void* const x_;
 };
 
 }  // namespace tileconv::cpu

@@ -15,6 +15,7 @@ struct Options {
   std::string isa;               // For tests: one of available_isas(), or empty for default_isa().
   std::optional<VectorAxis> vectors;  // For tests: used wherever the family has them.
   bool non_finite = false;            // No method may spread a NaN or an infinity, nor noise.
+  bool corrects = false;  // Both gradients will be given a Correction, if they can take it.
 
   bool operator==(const Options&) const = default;
 };

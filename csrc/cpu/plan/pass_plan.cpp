@@ -62,6 +62,7 @@ PassPlan::PassPlan(const Problem& problem, Pass pass, const Options& options, We
 Job PassPlan::job_of(const Problem& problem, Pass pass) const {
   Job job(kernels_for(options_.isa, problem.dtype), problem, pass);
   job.weights = weights_;
+  job.corrects = options_.corrects;
   return job;
 }
 
@@ -190,7 +191,7 @@ PackedWeights PassPlan::pack(const void* w, int threads) const {
 }
 
 bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                           Team team, Prologue* prologue, const Epilogue* epilogue) const {
+                           Team team, const Fusion* fusion, const Epilogue* epilogue) const {
   const Driver& driver = *subpass.driver;
   const Job& job = driver.job();
   const DType dtype = problem_.dtype;
@@ -220,8 +221,8 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
   team = team.for_work(job.cycles);
   const bool finished = [&] {
     if (epilogue != nullptr) return driver.run_before(*epilogue, operands, weights, team);
-    if (prologue == nullptr) return driver.run(operands, weights, team);
-    return static_cast<const PrologueDriver&>(driver).run_after(prologue, operands, weights, team);
+    if (fusion == nullptr) return driver.run(operands, weights, team);
+    return static_cast<const FusingDriver&>(driver).run_fused(*fusion, operands, weights, team);
   }();
   if (finished && Trace::noting() != nullptr) {
     note(subpass.method->name);
@@ -230,17 +231,21 @@ bool PassPlan::run_subpass(const Subpass& subpass, Operands operands, const Pack
   return finished;
 }
 
-bool PassPlan::run_after(Prologue& prologue, const Operands& operands, int threads) const {
-  if (stages_.size() != 1 || stages_[0].size() != 1) return false;
-  const Subpass& whole = stages_[0][0];
-  const auto* driver = dynamic_cast<const PrologueDriver*>(whole.driver.get());
+Fusible PassPlan::fusible() const {
+  if (stages_.size() != 1 || stages_[0].size() != 1) return {};
+  const auto* driver = dynamic_cast<const FusingDriver*>(stages_[0][0].driver.get());
+  if (driver == nullptr || driver->job().pass != pass_) return {};
+  Fusible parts = driver->fusible();
   // A rewrite may have made channels of positions.
-  if (driver == nullptr || driver->job().pass != pass_ ||
-      driver->job().problem.in_channels != problem_.in_channels || !driver->takes_prologue() ||
-      !run_subpass(whole, operands, nullptr, Team(threads), &prologue, nullptr)) {
-    return false;
-  }
-  note(pass_ == Pass::forward ? "prologue" : "prologue and gate");
+  parts.prologue &= driver->job().problem.in_channels == problem_.in_channels;
+  return parts;
+}
+
+bool PassPlan::run_fused(const Fusion& fusion, const Operands& operands, int threads) const {
+  if (!run_subpass(stages_[0][0], operands, nullptr, Team(threads), &fusion, nullptr)) return false;
+  if (fusion.prologue != nullptr) note(pass_ == Pass::forward ? "prologue" : "prologue and gate");
+  if (fusion.moments != nullptr) note("moments in registers");
+  if (fusion.correction != nullptr) note("correction in tiles");
   return true;
 }
 

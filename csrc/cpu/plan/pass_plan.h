@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/driver/prologue_driver.h"
+#include "cpu/driver/fusing_driver.h"
 #include "cpu/plan/planner.h"
 #include "cpu/plan/subproblem.h"
 #include "cpu/runtime/zeroed_memory.h"
@@ -35,9 +35,10 @@ class PassPlan {
   // An epilogue is for a forward pass or an input gradient whose result is dense.
   void run(const Operands& operands, int threads, const PackedWeights* packed = nullptr,
            const Epilogue* epilogue = nullptr) const;
-  // A forward pass or both gradients, with x read through the prologue. False if this plan can't do
-  // that, or met a NaN or an infinity: the results are then undefined.
-  bool run_after(Prologue& prologue, const Operands& operands, int threads) const;
+  Fusible fusible() const;
+  // A forward pass or both gradients, with at least one part that is fusible, and no other. False
+  // if it met a NaN or an infinity: the results are then undefined.
+  bool run_fused(const Fusion& fusion, const Operands& operands, int threads) const;
 
  private:
   struct Subpass {
@@ -55,7 +56,7 @@ class PassPlan {
   void add_stage(const std::vector<Subproblem>& stage);
   void add_both_gradients();
   bool run_subpass(const Subpass& subpass, Operands operands, const PackedWeights* packed,
-                   Team team, Prologue* prologue, const Epilogue* epilogue) const;
+                   Team team, const Fusion* fusion, const Epilogue* epilogue) const;
 
   const Problem problem_;
   const Pass pass_;

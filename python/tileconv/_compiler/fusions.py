@@ -21,6 +21,7 @@ from tileconv._compiler.nodes import (
     PADDED_CONVOLUTION,
     PARTS,
     PLAIN_ARITHMETIC,
+    SCALED_CONVOLUTION,
     WHY_LEFT,
     argument,
     become,
@@ -150,6 +151,26 @@ class Fuser:
         merge(norm, node, NORM_CONVOLUTION, arguments)
         return True
 
+    def excitation(self, node: fx.Node) -> bool:
+        """A scale for each map before a pointwise convolution, as in squeeze-and-excite."""
+        if node.target is not CONVOLUTION or set(shape_of(keywords(node)["weight"])[2:]) != {1}:
+            return False
+        product = keywords(node)["input"]
+        if not does_only(product, "scale") or not self.can_delay(product, node):
+            return False
+        shape = shape_of(product)
+        shapes = [shape, (*shape[:2], *[1] * len(shape[2:]))]
+        factors = [keywords(product)["input"], keywords(product)["scale"]]
+        # The convolution now saves the factors, and no longer their product.
+        if not self._may_change.isdisjoint(map(self.owners.get, factors)):
+            return False
+        for maps, scale in factors, factors[::-1]:
+            if [shape_of(maps), shape_of(scale)] == shapes:
+                arguments = keywords(node) | {"input": maps, "scale": scale}
+                merge(product, node, SCALED_CONVOLUTION, arguments)
+                return True
+        return False
+
 
 def _statistics_of(node: fx.Node) -> list[fx.Node]:
     found = map(node.kwargs.get, ("running_mean", "running_var"))
@@ -196,6 +217,6 @@ def _hand_back_lone_arithmetic(node: fx.Node) -> None:
 
 def fuse(graph: fx.Graph) -> None:
     fuser = Fuser(graph)
-    fuser.apply(fuser.silu, fuser.epilogue, fuser.zero_padding, fuser.prologue)
+    fuser.apply(fuser.silu, fuser.epilogue, fuser.zero_padding, fuser.prologue, fuser.excitation)
     for node in graph.nodes:
         _hand_back_lone_arithmetic(node)

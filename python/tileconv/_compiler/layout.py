@@ -15,13 +15,11 @@ from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     ACTIVATE,
     ADAPTIVE_AVG_POOL,
-    CONVOLUTION,
     FROZEN_CONVOLUTIONS,
     MEAN,
     NORM,
-    NORM_CONVOLUTION,
     OTHER_STRIDES,
-    PADDED_CONVOLUTION,
+    TRAINED_CONVOLUTIONS,
     argument,
     example,
     first_operand,
@@ -44,7 +42,7 @@ def _is_map(node: fx.Node) -> bool:
 
 
 def _is_convolution(node: fx.Node) -> bool:
-    return node.target in (CONVOLUTION, NORM_CONVOLUTION, PADDED_CONVOLUTION)
+    return node.target in TRAINED_CONVOLUTIONS
 
 
 def _minds_layout(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from tileconv._compiler import examples, fusions, layout, simplify, spellings, subgraphs
+from tileconv._compiler import examples, fusions, layout, links, simplify, spellings, subgraphs
 from tileconv._compiler.nodes import CONVOLUTIONS, TAKEN_AS_IT_COMES, WHY_LEFT, insert_call
 from tileconv._compiler.uncaptured import our_convolutions
 from tileconv._convolution.algorithm import resolved
@@ -59,5 +59,8 @@ def rewritten(
     else:
         rewrite_graph(module.graph, algorithm, fuse)
     show(module.graph)
+    if fuse is fusions.fuse and not reason:
+        module.graph = copy_of(module.graph)  # Whoever was shown the graph may read it later.
+        links.link(module.graph)
     module.recompile()
     return our_convolutions(algorithm)(module.forward) if reason else module.forward

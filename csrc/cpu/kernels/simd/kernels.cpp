@@ -59,6 +59,7 @@ void multiply(const Product& product) {
     piece.steps = product.steps + done;
     piece.step_count = long_runs ? pieces.at(done % run) : pieces.at(done / run) * run;
     piece.step_run = smaller(run, piece.step_count);
+    piece.moments = done + piece.step_count == product.step_count ? product.moments : nullptr;
     multiply_steps<T>(piece, slides);
     piece.start = Start::previous;
   }

@@ -6,6 +6,7 @@
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/simd/convert.h"
+#include "cpu/kernels/simd/moments.h"
 
 namespace tileconv::cpu::TILECONV_TARGET {
 
@@ -210,8 +211,8 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
       const Index row = rows[r].out;
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        store_or_stream<kColumns>(c_columns[j] + row, total(sums[r][j], c_columns[j] + row, r, j),
-                                  streams);
+        sums[r][j] = total(sums[r][j], c_columns[j] + row, r, j);
+        store_or_stream<kColumns>(c_columns[j] + row, sums[r][j], streams);
       }
     }
   };
@@ -225,6 +226,14 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
     });
   } else {
     finish([&](V sum, const T*, int r, int) { return sum + bias[(first_row + r) * bias_stride]; });
+  }
+  if (kLanesInA || product.moments == nullptr) return;
+  TILECONV_UNROLL
+  for (int j = 0; j < kColumns; ++j) {
+    VectorMoments<T> moments;
+    TILECONV_UNROLL
+    for (int r = 0; r < kRows; ++r) moments.take(sums[r][j]);
+    moments.add_to(product.moments, first_column + j);
   }
 }
 

@@ -54,10 +54,20 @@ struct Strip {
     return map([&](int i) TILECONV_INLINED { return lanes.load(at(tensor, i)); });
   }
   TILECONV_INLINE void store(PatchTensor tensor, const Vectors& values) const {
+    if (kCount > 1 && kStreamsLines<T> && patch.tensors[tensor].streams) {
+      TILECONV_UNROLL
+      for (int i = 0; i < kCount; ++i) stream(at(tensor, i), values[i]);
+      return;
+    }
     TILECONV_UNROLL
     for (int i = 0; i < kCount; ++i) lanes.store(at(tensor, i), values[i]);
   }
 
+  TILECONV_INLINE Vectors with_residual(const Vectors& values) const {
+    if (!has(kPatchResidual)) return values;
+    const Vectors residual = load(kPatchResidual);
+    return map([&](int i) TILECONV_INLINED { return values[i] + residual[i]; });
+  }
   TILECONV_INLINE Vectors deviations() const {
     const Vectors x = load(kPatchX);
     return map([&](int i) TILECONV_INLINED { return x[i] - coefficients[kCenter]; });
@@ -69,7 +79,7 @@ struct Strip {
   }
   template <class F>
   TILECONV_INLINE Vectors gated(const Vectors& d) const {
-    const Vectors grad = load(kPatchGrad);
+    const Vectors grad = with_residual(load(kPatchGrad));
     if constexpr (requires { F::gate_by_result(grad[0], grad[0]); }) {
       if (has(kPatchResult)) {
         const Vectors result = load(kPatchResult);
@@ -107,11 +117,8 @@ struct Apply {
   static constexpr int kUsed = kNormalizes ? kShift + 1 : 0;
   static constexpr bool kSums = false;
   TILECONV_INLINE static void run(const auto& strip, Sums<T>& /*sums*/) {
-    auto z = kNormalizes ? strip.affine(strip.deviations()) : strip.load(kPatchX);
-    if (strip.has(kPatchResidual)) {
-      const auto residual = strip.load(kPatchResidual);
-      z = strip.map([&](int i) TILECONV_INLINED { return z[i] + residual[i]; });
-    }
+    const auto z =
+        strip.with_residual(kNormalizes ? strip.affine(strip.deviations()) : strip.load(kPatchX));
     strip.store(kPatchResult,
                 strip.map([&](int i) TILECONV_INLINED { return F::value(z[i], strip.slope); }));
   }

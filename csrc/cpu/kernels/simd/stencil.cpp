@@ -31,7 +31,7 @@ struct Ribbon {
   const Stencil& stencil;
   const T* in;
   T *weights, *out, *bias;
-  Index block_lanes;
+  Index block, block_lanes;
 
   TILECONV_INLINE static V load_lanes(const T* from, decltype(lane_mask<T>(0)) mask) {
     return kKind == Lanes::all_groups ? load(from) : load_masked(from, mask);
@@ -127,6 +127,13 @@ struct Ribbon {
     } else {
       finish([](T* to, V value) { store(to, value); });
     }
+    if (kKind == Lanes::positions || stencil.moments == nullptr) return;
+    VectorMoments<T> moments;
+    TILECONV_UNROLL
+    for (int r = 0; r < kOutputs; ++r) {
+      if (r < count) moments.take(outputs[r]);
+    }
+    moments.add_to(stencil.moments, block);
   }
 
   // Not inlined: GCC would keep the outer loops' state in vector registers, behind the FMAs.
@@ -151,8 +158,9 @@ void run_block(const Stencil& stencil, Index block, Index lanes) {
   const auto at = [block](const StencilOperand& operand) {
     return static_cast<T*>(operand.data) + block * operand.block_stride;
   };
-  Ribbon<T, kOutputs, kKind> ribbon{stencil,         at(stencil.in),   at(stencil.weights),
-                                    at(stencil.out), at(stencil.bias), lanes};
+  Ribbon<T, kOutputs, kKind> ribbon{
+      stencil, at(stencil.in), at(stencil.weights), at(stencil.out), at(stencil.bias),
+      block,   lanes};
   for (Index i = 0; i < stencil.ribbons; ++i) {
     for (const StencilRow* row = stencil.rows; row != stencil.rows_end; ++row) {
       prefetch_ahead(stencil.traffic.prefetch, stencil.ribbon_fmas);

@@ -151,6 +151,11 @@ void walk_block(const Stencil& given, Index block, Lanes lanes) {
       walk.out = out + row->out;
       walk.end_inside = has_runs ? end_inside : 0;
       walk_row<T, kReduces>(walk, runs, lanes);
+      if (kReduces || stencil.moments == nullptr) continue;
+      VectorMoments<T> moments;  // The walk has no registers for them.
+      for (Index r = 0; r < walk.outputs; ++r)
+        moments.take(lanes.load(walk.out + r * walk.out_step));
+      moments.add_to(stencil.moments, block);
     }
     in += stencil.outputs * stencil.in.step;
     out += stencil.outputs * stencil.out.step;

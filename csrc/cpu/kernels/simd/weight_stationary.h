@@ -12,7 +12,8 @@ inline constexpr int kPassingRows = 6;  // Enough to hide the latency of an FMA.
 template <class T>
 TILECONV_INLINE bool weights_can_stay(const Product& product) {
   if (product.a_has_lanes || product.column_count != 1 || product.step_count != kLanes<T> ||
-      product.row_count < kPassingRows || product.start != Start::zero) {
+      product.row_count < kPassingRows || product.start != Start::zero ||
+      product.moments != nullptr) {
     return false;
   }
   for (int s = 1; s < kLanes<T>; ++s) {

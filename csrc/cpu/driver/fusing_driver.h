@@ -1,23 +1,37 @@
-// A driver that can read x through a Prologue: in a forward pass, or for both gradients.
+// A driver that can do part of the work of the norms before and after its convolution.
 #pragma once
 
 #include "cpu/driver/driver.h"
+#include "cpu/tile/correction.h"
+#include "cpu/tile/moments.h"
 #include "cpu/tile/prologue.h"
 
 namespace tileconv::cpu {
 
-class PrologueDriver : public Driver {
+// Each is optional.
+struct Fusion {
+  Prologue* prologue = nullptr;            // With both gradients, that of x comes out gated.
+  Moments* moments = nullptr;              // For a forward pass.
+  const Correction* correction = nullptr;  // For both gradients, if the job `corrects`.
+};
+
+// The parts of a Fusion that a plan takes.
+struct Fusible {
+  bool prologue = false, moments = false, correction = false;
+};
+
+class FusingDriver : public Driver {
  public:
   using Driver::Driver;
 
   // For this job, in its tiles.
-  virtual bool takes_prologue() const = 0;
-  // As `run`. The gradient of x comes out gated.
-  virtual bool run_after(Prologue* prologue, const Operands& operands, Address packed,
+  virtual Fusible fusible() const = 0;
+  // As `run`.
+  virtual bool run_fused(const Fusion& fusion, const Operands& operands, Address packed,
                          Team team) const = 0;
 
   bool run(const Operands& operands, Address packed, Team team) const final {
-    return run_after(nullptr, operands, packed, team);
+    return run_fused({}, operands, packed, team);
   }
 
  protected:

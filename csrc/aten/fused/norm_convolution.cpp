@@ -1,0 +1,106 @@
+// The operators _norm_convolution and _linked_norm_convolution.
+#include "aten/fused/norm_fused_convolution.h"
+#include "aten/operators.h"
+
+namespace tileconv::aten::fused {
+namespace {
+
+class NormStep final : public InputStep {
+ public:
+  NormStep(const NormCall& call, const Saved& saved)
+      : norm_(call.kernels(saved)), channels_last_(call.channels_last()) {}
+
+  bool channels_last() const override { return channels_last_; }
+  void apply(const void* x, void* result) const override { norm_.forward(x, nullptr, result); }
+  cpu::Prologue prologue() const override { return norm_.prologue(); }
+
+  void backward(const at::Tensor& x, const at::Tensor& grad, const cpu::Prologue* prologue,
+                const Saved& saved, Wanted wanted, TensorList& grads) override {
+    const cpu::NormGradients places =
+        NormCall::gradients(wanted[kNormInput] ? grad : at::Tensor(), saved, wanted, grads);
+    if (prologue != nullptr) return norm_.backward_after(*prologue, x.const_data_ptr(), places);
+    norm_.backward(x.const_data_ptr(), nullptr, {grad.const_data_ptr()}, places);
+  }
+
+ private:
+  cpu::Norm norm_;
+  const bool channels_last_;
+};
+
+class NormConvolution final : public FusedConvolution {
+ public:
+  NormConvolution(NormCall call, const Settings& settings, bool offers)
+      : FusedConvolution(settings, offers), call_(std::move(call)) {}
+
+ private:
+  at::Tensor x_of(const Saved& saved) const override {
+    return call_.dense_like_result(saved.operands[kNormInput]);
+  }
+  void prepare_step(const at::Tensor& x, Saved& saved) override { call_.take_statistics(x, saved); }
+  std::unique_ptr<InputStep> step_of(const Saved& saved) const override {
+    return std::make_unique<NormStep>(call_, saved);
+  }
+  at::Tensor replay_step(const Saved& saved) const override {
+    return torch_activate(call_.replay_without_activation(saved), {}, {}, call_.activation());
+  }
+
+  NormCall call_;
+};
+
+TensorList linked_norm_convolution_operator(
+    at::TensorList input, std::string_view kind, Index groups, OptionalTensor weight,
+    OptionalTensor bias, OptionalTensor mean, OptionalTensor variance, bool use_input_stats,
+    double momentum, double eps, std::string_view activation_name, double slope,
+    const at::Tensor& conv_weight, OptionalTensor conv_bias, c10::SymIntArrayRef stride,
+    c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation, bool transposed,
+    c10::SymIntArrayRef output_padding, Index conv_groups, std::string_view algorithm,
+    bool offers) {
+  const TensorList links = checked_links(input);
+  const at::Tensor& x = links[kLinkedOutput];
+  const NormSettings settings{parse_norm_kind(kind), groups, use_input_stats, momentum, eps};
+  check_as_functional(x, settings);
+  const NormParameters parameters{given(weight), given(bias), given(mean), given(variance)};
+  const Activation activation = parse_activation(activation_name, slope);
+  const Settings layer{stride,         padding,     dilation, transposed,
+                       output_padding, conv_groups, algorithm};
+  const at::Tensor cast_weight = autocast_to_lower_precision(conv_weight);
+  const at::Tensor cast_bias = autocast_to_lower_precision(given(conv_bias));
+  std::optional<NormCall> call = NormCall::plan(x, parameters, settings, activation);
+  if (!call || !has_kernels_for({cast_weight, cast_bias}) || cast_weight.dtype() != x.dtype()) {
+    return {convolution(norm(links, parameters, settings, {}, activation)[0], cast_weight,
+                        cast_bias, layer)};
+  }
+  TensorList operands = call->operands(links, parameters);
+  operands.insert(operands.end(), {cast_weight, cast_bias});
+  return run_for_all(c10::make_intrusive<NormConvolution>(std::move(*call), layer, offers),
+                     operands);
+}
+
+at::Tensor norm_convolution_operator(
+    const at::Tensor& input, std::string_view kind, Index groups, OptionalTensor weight,
+    OptionalTensor bias, OptionalTensor mean, OptionalTensor variance, bool use_input_stats,
+    double momentum, double eps, std::string_view activation, double slope,
+    const at::Tensor& conv_weight, OptionalTensor conv_bias, c10::SymIntArrayRef stride,
+    c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation, bool transposed,
+    c10::SymIntArrayRef output_padding, Index conv_groups, std::string_view algorithm) {
+  return linked_norm_convolution_operator(
+      input, kind, groups, weight, bias, mean, variance, use_input_stats, momentum, eps, activation,
+      slope, conv_weight, conv_bias, stride, padding, dilation, transposed, output_padding,
+      conv_groups, algorithm, false)[0];
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tileconv, library) {
+  const std::string arguments =
+      std::string(kNormArguments) +
+      "str activation, float slope, Tensor conv_weight, Tensor? conv_bias, " +
+      std::string(kShapeArguments) + "int conv_groups, str algorithm";
+  define(library, "_norm_convolution(Tensor input, " + arguments + ") -> Tensor",
+         norm_convolution_operator);
+  define(library,
+         "_linked_norm_convolution(Tensor[] input, " + arguments + ", bool offers) -> Tensor[]",
+         linked_norm_convolution_operator);
+}
+
+}  // namespace tileconv::aten::fused

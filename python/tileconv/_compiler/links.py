@@ -1,0 +1,106 @@
+"""The last pass: lets neighbouring operators hand each other more than one tensor.
+
+aten/fused/norm.h says what. The linked operators take and give lists, which no other pass follows.
+"""
+
+import operator
+
+import torch
+from torch import Tensor, fx
+
+from tileconv._compiler import strides
+from tileconv._compiler.nodes import (
+    CONVOLUTION,
+    NORM,
+    NORM_CONVOLUTION,
+    OURS,
+    SCALED_CONVOLUTION,
+    insert_call,
+    is_cpu_float,
+    keywords,
+    nodes_in,
+)
+
+_LINKED = {
+    CONVOLUTION: torch.ops.tileconv._linked_convolution.default,
+    NORM: torch.ops.tileconv._linked_norm.default,
+    NORM_CONVOLUTION: torch.ops.tileconv._linked_norm_convolution.default,
+    SCALED_CONVOLUTION: torch.ops.tileconv._linked_convolution.default,
+}
+
+
+def _channels_last(links: list[Tensor]) -> list[Tensor]:
+    """The links of a tensor don't hold for its copy."""
+    tensor = strides.channels_last(links[0])
+    return links if tensor is links[0] else [tensor]
+
+
+def _path_to_batch_norm(node: fx.Node) -> list[fx.Node]:
+    """From a convolution to its only user, if that measures the batch. Otherwise it is empty."""
+    if node.target not in _LINKED or node.target is NORM or not is_cpu_float(node):
+        return []
+    path = [node]
+    while len(path[-1].users) == 1:
+        (user,) = path[-1].users
+        if user.target is not strides.channels_last:
+            measures = (
+                user.target in (NORM, NORM_CONVOLUTION)
+                and user.kwargs["kind"] == "batch"
+                and user.kwargs["use_input_stats"] is True
+                and user.kwargs["input"] is path[-1]
+                and nodes_in(user.kwargs).count(path[-1]) == 1
+            )
+            return [*path, user] if measures else []
+        path.append(user)
+    return []
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """Its users, and in the place of a change of layout, those of that."""
+    found = (_readers(u) if u.target is strides.channels_last else [u] for u in node.users)
+    return sorted({reader for readers in found for reader in readers})
+
+
+def _is_shared_norm(node: fx.Node) -> bool:
+    """Our operators neither change an operand nor give it away, so none can notice an alias."""
+    readers = _readers(node) if node.target is NORM else []
+    return len(readers) > 1 and all(reader.target in OURS for reader in readers)
+
+
+def _give_alias(reader: fx.Node, result: fx.Node, alias: fx.Node) -> None:
+    for input in reader.all_input_nodes:
+        if input is result:
+            reader.replace_input_with(input, alias)
+        elif input.target is strides.channels_last and input.args[0] is result:
+            reader.replace_input_with(input, insert_call(reader, strides.channels_last, alias))
+            if not input.users:
+                reader.graph.erase_node(input)
+
+
+def _become_linked(node: fx.Node, takes_list: bool, gives_more: bool) -> None:
+    arguments = keywords(node)
+    if node.target not in (NORM, NORM_CONVOLUTION):
+        arguments.setdefault("scale", None)
+    elif not takes_list:
+        arguments["input"] = [arguments["input"]]
+    arguments["twice" if node.target is NORM else "offers"] = gives_more
+    node.target, node.kwargs = _LINKED[node.target], arguments
+
+
+def link(graph: fx.Graph) -> None:
+    paths = list(filter(None, map(_path_to_batch_norm, graph.nodes)))
+    offering = {node for path in paths for node in path[:-1]}
+    shared = set(filter(_is_shared_norm, graph.nodes))
+    for node in sorted(shared.union(*paths)):
+        if node.target is strides.channels_last:
+            node.target = _channels_last
+            continue
+        _become_linked(node, node.kwargs["input"] in offering, node in offering or node in shared)
+        if node in offering:
+            continue
+        result = insert_call(node.next, operator.getitem, node, 0)
+        for user in [user for user in node.users if user is not result]:
+            user.replace_input_with(node, result)
+        if node in shared:
+            alias = insert_call(node.next, operator.getitem, node, 1)
+            _give_alias(_readers(result)[-1], result, alias)
