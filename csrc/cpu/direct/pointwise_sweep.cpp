@@ -1,5 +1,5 @@
 // Both gradients of a thin pointwise layer in one sweep, which reads the output's gradient once.
-// All the weights, and their sums, stay in L2.
+// The weights in hand, and their sums, stay in L2.
 //
 // The job's vectors are those of the input gradient. The weight gradient's run across the channels
 // of one side, and the other side is broadcast from wherever it lies.
@@ -22,6 +22,7 @@ constexpr Index kTileBytes = 256 << 10;
 constexpr Index kMostWeightBytes = 128 << 10;
 // Beyond that a sweep is no faster than two passes, but a correction still spares a third.
 constexpr Index kMostCorrectedWeightBytes = 288 << 10;
+constexpr Index kLeastSlice = 128;  // Of the input channels.
 constexpr Index kMostListed = 2048;
 
 constexpr Rate kFma{"fma", 1};
@@ -53,10 +54,16 @@ bool sums_across_inputs(const Job& job) {
 // The input gradient sums over all output channels, so only the input channels are shared out.
 Reduction shares_of(const Job& job) {
   const Problem& problem = job.problem;
+  // A correction of a thin output is cheap to repeat, so a wide input may then go in slices.
+  const Index slice =
+      fitted_to_cache(job, kMostWeightBytes) / (problem.out_channels * job.element_bytes());
+  const bool slices =
+      job.corrects && problem.in_channels > problem.out_channels && slice >= kLeastSlice;
   return {.taps = {1, 1, 1},
           .groups = Split(1, 1),
           .outputs = Split(problem.out_channels, problem.out_channels),
-          .inputs = Split(problem.in_channels, job.kernels.lanes)};
+          .inputs = slices ? Split(problem.in_channels, job.kernels.lanes, slice)
+                           : Split(problem.in_channels, job.kernels.lanes)};
 }
 
 // How a product sees one of the large tensors.
@@ -124,7 +131,7 @@ class PointwiseSweep final : public FusingDriver {
 
   const Index lanes_ = job_.kernels.lanes;
   const TensorLayout &x_tensor_ = job_.correlation.output, &y_tensor_ = job_.correlation.input;
-  const Index inputs_ = x_tensor_.channels, outputs_ = y_tensor_.channels;
+  const Index inputs_ = shares_of(job_).inputs.largest(), outputs_ = y_tensor_.channels;
   const bool across_inputs_ = sums_across_inputs(job_);
   const Grid grid_ = choose_grid();
   const Access x_ = !across_inputs_ && job_.has_compute_type()
@@ -334,7 +341,8 @@ bool PointwiseSweep::run_fused(const Fusion& fusion, const Operands& operands, A
 std::optional<Estimate> estimate(const Job& job) {
   const TensorLayout &x = job.correlation.output, &y = job.correlation.input;
   const Index lanes = job.kernels.lanes;
-  const double weights = real(round_up(x.channels, lanes)) * real(round_up(y.channels, lanes));
+  const double weights =
+      real(round_up(shares_of(job).inputs.largest(), lanes)) * real(round_up(y.channels, lanes));
   // On a single position, the input gradient of a larger kernel can be pointwise too.
   if (!job.correlation.pointwise() || job.problem.taps() > 1 || x.groups > 1 ||
       job.by_position() == y.channels_last() ||
