@@ -11,6 +11,7 @@ from test_random_graphs import draw
 from torch import nn
 
 import tileconv
+from operator_checks import notes_of
 
 SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0:10").split(":")))
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.bfloat16: 6e-2, torch.float16: 1e-2}
@@ -222,3 +223,27 @@ def run_random_program(seed):
 @pytest.mark.filterwarnings("ignore:.*stores a tensor")
 def test_random_programs():
     assert "convolution + " in "".join(map(run_random_program, SEEDS))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_spare"),
+    [
+        (lambda m, x, y: m.b(m.b(y)) + y, True),
+        (lambda m, x, y: m.b(y) + y, False),
+        (lambda m, x, y: m.b(m.b(y)) + x, False),
+        (lambda m, x, y: (m.b(m.b(y)) + y, y), False),
+        (lambda m, x, y: (m.b(m.b(y)) + y, y[:, :3] * 2), False),
+        (lambda m, x, y: (m.b(y) + m.b(m.b(y)).relu(), m.b(m.b(y)) + y, m.b(y)), True),
+    ],
+)
+def test_a_result_takes_the_place_of_a_residual_that_nobody_needs(function, is_spare):
+    model = Net(lambda m, x: function(m, x, m.a(x)), a=conv(16, 16, 1), b=conv(16, 16, 1))
+    model = model.eval().to(memory_format=torch.channels_last)
+    input = maps(1, 16, 6, 5, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
+    frozen = tileconv.freeze(model, input)
+    for form in frozen, torch.jit.trace(frozen, input):
+        for _ in range(3):
+            assert_same(form, model, input)
+    before = input.clone()
+    assert ("residual overwritten" in notes_of(lambda: frozen(input))) == is_spare
+    assert torch.equal(input, before)

@@ -18,6 +18,7 @@ constexpr const char* kVariants[] = {"frozen pointwise",
                                      "frozen dense",
                                      "padded copy",
                                      "ragged panel",
+                                     "residual overwritten",
                                      "frozen depthwise",
                                      "frozen expansion",
                                      "winograd",
@@ -124,6 +125,13 @@ void check_layer(Random& random, const Problem& p, Pass pass, const cpu::Options
   for (const int threads : {1, some_threads(random)}) {
     layer.run(frozen, options, threads);
     require(take_values(result) == apart, "an epilogue, or the threads, change a result");
+  }
+  if (frozen.residual != nullptr &&
+      cpu::may_overwrite_residual(cpu::kernels_for(options.isa, p.dtype), frozen)) {
+    cpu::note("residual overwritten");
+    frozen.operands.written.y = residual.data();
+    layer.run(frozen, options, some_threads(random));
+    require(take_values(residual) == apart, "a result differs in its residual's place");
   }
   require(trace.seen.notes.at("weights packed") == 1, "the weights were packed again");
 }

@@ -11,6 +11,8 @@
 #include "aten/passes.h"
 #include "cpu/frozen/layer.h"
 #include "cpu/frozen/memory.h"
+#include "cpu/kernels/isa.h"
+#include "cpu/runtime/trace.h"
 
 namespace tileconv::aten::fused {
 namespace {
@@ -98,7 +100,8 @@ at::Tensor run_layer(cpu::FrozenPass pass, const at::Tensor& weight, const at::T
 
 at::Tensor convolve_frozen(const at::Tensor& input, const at::Tensor& weight,
                            const at::Tensor& bias, const at::Tensor& residual,
-                           const Settings& settings, Activation activation) {
+                           const Settings& settings, Activation activation,
+                           bool residual_is_spare = false) {
   refuse_gradients({input, weight, bias, residual});
   const FrozenCall call;
   if (!has_kernels_for({input, weight, bias, residual})) {
@@ -106,10 +109,17 @@ at::Tensor convolve_frozen(const at::Tensor& input, const at::Tensor& weight,
         torch_activate(convolution(input, weight, bias, settings), {}, residual, activation));
   }
   const Geometry geometry = check_arguments(input, weight, bias, settings);
-  const at::Tensor output = empty_output_of(geometry, input);
+  at::Tensor output = empty_output_of(geometry, input);
   cpu::FrozenPass pass{.problem = problem_of(input, weight, output, geometry),
                        .pass = settings.transposed ? Pass::input_gradient : Pass::forward,
                        .activation = activation};
+  // A result in the residual's place passes through the caches once, and not twice.
+  if (residual_is_spare && residual.dtype() == output.dtype() &&
+      residual.sizes() == output.sizes() && residual.strides() == output.strides() &&
+      cpu::may_overwrite_residual(cpu::kernels_for("", pass.problem.dtype), pass)) {
+    cpu::note("residual overwritten");
+    output = residual;
+  }
   auto& [read, written] = pass.operands;
   (settings.transposed ? read.y : read.x) = data_or_null(input);
   (settings.transposed ? written.x : written.y) = output.mutable_data_ptr();
@@ -124,10 +134,11 @@ at::Tensor frozen_convolution(const at::Tensor& input, const at::Tensor& weight,
                               c10::IntArrayRef padding, c10::IntArrayRef dilation, bool transposed,
                               c10::IntArrayRef output_padding, Index groups,
                               std::string_view algorithm) {
+  const bool residual_is_spare = residual && residual->defined() && is_last_use_of_kept(*residual);
   return convolve_frozen(input, weight, given(bias), given(residual),
                          {sizes_of(stride), sizes_of(padding), sizes_of(dilation), transposed,
                           sizes_of(output_padding), groups, algorithm},
-                         parse_activation(activation, slope));
+                         parse_activation(activation, slope), residual_is_spare);
 }
 
 // A pointwise layer, and a depthwise one on its result.

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include <utility>
 
@@ -54,6 +55,11 @@ KeptResults::~KeptResults() { keeps_results = before_; }
 
 bool wants_kept_results(const at::Tensor& operand) {
   return keeps_results || operand.storage().allocator() == kept_allocator();
+}
+
+bool is_last_use_of_kept(const at::Tensor& tensor) {
+  return tensor.use_count() == 1 && !at::isTensorSubclassLike(tensor) && tensor.has_storage() &&
+         tensor.storage().use_count() == 1 && tensor.storage().allocator() == kept_allocator();
 }
 
 DType dtype_of(const at::Tensor& tensor) {

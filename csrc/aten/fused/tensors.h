@@ -39,6 +39,8 @@ class KeptResults {
 };
 // Whether they do now, or this operand does. Then an operator is part of a frozen model.
 bool wants_kept_results(const at::Tensor& operand);
+// Whether it is such a result, and nobody else holds it or its memory.
+bool is_last_use_of_kept(const at::Tensor& tensor);
 
 // Uninitialised, also in deterministic mode, and on huge pages if it is large.
 at::Tensor empty_result(c10::IntArrayRef sizes, at::ScalarType type, bool channels_last = false);

@@ -211,6 +211,11 @@ bool suits_pointwise(const Kernels& kernels, const FrozenPass& pass) {
          can_read_in_place(pass.problem);
 }
 
+bool may_overwrite_residual(const Kernels& kernels, const FrozenPass& pass) {
+  return suits_pointwise(kernels, pass) && pass.problem.in_channels <= Panels::kMostSteps &&
+         pass.problem.out_channels % kernels.lanes == 0;
+}
+
 double dense_cycles(const Kernels& kernels, const FrozenPass& pass) {
   constexpr double kMostCopiedBytes = 8 << 20;  // More would go to memory and back.
   constexpr double kNever = std::numeric_limits<double>::infinity();

@@ -35,7 +35,6 @@ Panels::Panels(const Kernels& kernels, const Problem& problem, const Tensors<con
 
 void Panels::multiply(Index panel, const Windows& windows, float* output, const Finish& finish,
                       Prefetch* prefetch) const {
-  constexpr Index kMostSteps = 576;  // Rounding errors grow with the length of a sum.
   constexpr Index kShortRun = 64, kMostJoined = 8;
   const Index runs = std::ssize(windows.runs), length = rows_ / runs;
   const Index block = ceil_div(length, ceil_div(length, kMostSteps));

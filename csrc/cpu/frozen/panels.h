@@ -21,6 +21,9 @@ struct Windows {
 
 class Panels {
  public:
+  // Of one product: rounding errors grow with the length of a sum. Further ones add to the output.
+  static constexpr Index kMostSteps = 576;
+
   Panels(const Kernels& kernels, const Problem& problem, const Tensors<const void*>& given);
 
   const Kernels& kernels() const { return kernels_; }

@@ -17,6 +17,8 @@ struct FrozenPass {
 
 // For these, no plan is faster than `run_dense`.
 bool suits_pointwise(const Kernels& kernels, const FrozenPass& pass);
+// Whether it reads each element of the residual before it writes that of the result.
+bool may_overwrite_residual(const Kernels& kernels, const FrozenPass& pass);
 // To compare with a plan's. Infinite if it can't run the pass.
 double dense_cycles(const Kernels& kernels, const FrozenPass& pass);
 void run_dense(const Panels& panels, const FrozenPass& pass, Team team);
