@@ -259,8 +259,10 @@ using PanelKernel = void (*)(const Product&, const Panel&);
 template <class T, bool kLanesInA, int kAdvance, int kRows, int kColumns>
 constexpr PanelKernel panel_kernel_or_null() {
   if constexpr (tile_fits(kRows, kColumns) && (!kLanesInA || kColumns <= kTileColumns)) {
-    return multiply_panel < T, kLanesInA, is_unrolled<T>(kRows, kColumns) ? kAdvance : 0, kRows,
-           kColumns > ;
+    // Layers with few outputs spend their time in the tallest tiles.
+    constexpr bool kTall = kAdvance == 1 && kColumns <= 2 && kRows + kColumns == kPointerRegisters;
+    constexpr int kTaken = is_unrolled<T>(kRows, kColumns) || kTall ? kAdvance : 0;
+    return multiply_panel<T, kLanesInA, kTaken, kRows, kColumns>;
   }
   return nullptr;
 }
