@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiled_models import Net, Residual, conv, maps, operators_run, ours_in, randomized
-from test_random_graphs import draw
+from test_random_graphs import SHAPE, draw
 from torch import nn
 
 import tileconv
@@ -203,7 +203,7 @@ def run_random_program(seed):
     while True:
         program = randomized(draw(rng).double()).eval()
         program.hooked = []
-        input = maps(2, 4, 4, 4)
+        input = maps(*SHAPE)
         if any(word in program.source for word in ("graph_break", "dropout", "randn")):
             continue
         try:
@@ -214,7 +214,7 @@ def run_random_program(seed):
         try:
             frozen = tileconv.freeze(program, input)
             for _ in range(2):
-                assert_same(frozen, program, maps(2, 4, 4, 4))
+                assert_same(frozen, program, maps(*SHAPE))
         except Exception as error:
             raise AssertionError(f"seed {seed}:\n{program.source}\n{program}") from error
         return tileconv.report(frozen, input)

@@ -175,3 +175,53 @@ def test_a_saved_tensor_that_comes_back_changed_is_refused(change):
         output = compiled(input)
     with pytest.raises(RuntimeError, match="came back as"):
         output.sum().backward()
+
+
+def test_weights_may_be_unfrozen_before_a_checkpoint_runs_again():
+    def function(m, x):
+        return m.last(m.project(F.relu(m.first(x))))
+
+    def gradient(model):
+        leaf = input.clone().requires_grad_()
+        model.requires_grad_(False)
+        output = model(leaf)
+        model.requires_grad_(True)
+        loss_of([output]).backward()
+        return leaf.grad
+
+    input = features()
+    model = model_of(lambda m, x: checkpoint(function, m, x, use_reentrant=False), wide=THIN)
+    stock, compiled = twins(model)
+    assert_equal(gradient(compiled), gradient(stock))
+
+
+def test_features_from_inference_mode_may_be_scaled():
+    stock, compiled = twins(Net(lambda m, x, scale: m.a(x * scale), a=conv(THIN, THIN, 1)))
+    with torch.inference_mode():
+        inputs = features(), maps(3, THIN, 1, 1)
+    for model in stock, compiled:
+        loss_of([model(*inputs)]).backward()
+    assert_equal(compiled.a.weight.grad, stock.a.weight.grad)
+
+
+def test_a_hook_that_changes_a_residuals_gradient_in_place_changes_no_other():
+    def gradients(model):
+        skipped = input.clone().requires_grad_()
+        skipped.register_hook(lambda gradient: gradient.mul_(2))
+        loss_of([model(input.clone().requires_grad_(), skipped)]).backward()
+        return model.project.weight.grad
+
+    input = features()
+    model = model_of(lambda m, x, skipped: F.relu(m.last(m.project(x)) + skipped), wide=THIN)
+    stock, compiled = twins(model)
+    loss_of([stock(input, input)]).backward()
+    assert_equal(gradients(compiled), stock.project.weight.grad)
+
+
+@BLOCKS
+def test_the_bits_do_not_depend_on_who_needs_a_gradient(block):
+    _, compiled = twins(model_of(block), torch.float32)
+    input = features(8, 64, torch.float32)
+    expected = compiled(input)
+    assert torch.equal(compiled.requires_grad_(False)(input), expected)
+    assert torch.equal(compiled(input.requires_grad_()), expected)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 SEEDS = range(*map(int, os.environ.get("GRAPH_SEEDS", "0:16").split(":")))
+CHANNELS = 8  # A whole vector, so that convolutions take in the work of norms.
+SHAPE = 2, CHANNELS, 4, 4
 
 # Statements, with their weights. They read {a} and {b}, and may define {y}: all of one shape.
 STATEMENTS = {
@@ -35,6 +37,7 @@ STATEMENTS = {
     "{y} = {a} * self.gain + {b}": 2,
     "{y} = {a} + {b}.mean((2, 3), keepdim=True)": 2,
     "{y} = F.adaptive_avg_pool2d({b}, 1).sigmoid().expand_as({a}) * {a}": 2,
+    "{y} = self.{conv}({a} * {a}.mean((2, 3), keepdim=True).sigmoid())": 3,
     "{y} = self.narrow(torch.cat([{a}, {b}], 1))": 3,
     "{y} = torch.cat({a}.chunk(2, 1)[::-1], 1)": 1,
     "{y} = self.unpadded(F.pad({a}, (0, 2, 1, 1)))": 3,
@@ -43,7 +46,7 @@ STATEMENTS = {
     "{y} = self.linear(self.layer_norm({a}.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)": 2,
     "{y} = {a}.transpose(2, 3)": 2,
     "{y} = {a}.flatten(1).view({a}.shape)": 1,
-    "{y} = {a}.reshape(2, 2, 2, 4, 4).transpose(1, 2).reshape({a}.shape)": 1,
+    "{y} = {a}.reshape(2, 2, -1, 4, 4).transpose(1, 2).reshape({a}.shape)": 1,
     "{y} = {a}.contiguous()": 2,
     "{y} = {a}.contiguous(memory_format=torch.channels_last)": 1,
     "{y} = {a}.double()": 1,
@@ -60,18 +63,18 @@ STATEMENTS = {
 }
 LAYERS = {
     "conv": [
-        lambda: nn.Conv2d(4, 4, 3, padding=1),
-        lambda: nn.Conv2d(4, 4, 1, bias=False),
-        lambda: nn.Conv2d(4, 4, 3, padding="same", groups=4),
-        lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
-        lambda: nn.ConvTranspose2d(4, 4, 3, padding=1),
+        lambda: nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1),
+        lambda: nn.Conv2d(CHANNELS, CHANNELS, 1, bias=False),
+        lambda: nn.Conv2d(CHANNELS, CHANNELS, 3, padding="same", groups=CHANNELS),
+        lambda: nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1, padding_mode="reflect"),
+        lambda: nn.ConvTranspose2d(CHANNELS, CHANNELS, 3, padding=1),
     ],
     "norm": [
-        lambda: nn.BatchNorm2d(4),
-        lambda: nn.BatchNorm2d(4, affine=False),
-        lambda: nn.BatchNorm2d(4).eval(),
-        lambda: nn.GroupNorm(2, 4),
-        lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+        lambda: nn.BatchNorm2d(CHANNELS),
+        lambda: nn.BatchNorm2d(CHANNELS, affine=False),
+        lambda: nn.BatchNorm2d(CHANNELS).eval(),
+        lambda: nn.GroupNorm(2, CHANNELS),
+        lambda: nn.InstanceNorm2d(CHANNELS, affine=True, track_running_stats=True),
     ],
     "act": [
         nn.ReLU,
@@ -102,9 +105,12 @@ class Program(nn.Module):
     def __init__(self, source):
         super().__init__()
         self.source = source
-        self.gain = nn.Parameter(torch.randn(4, 1, 1))
-        self.narrow, self.unpadded = nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3)
-        self.layer_norm, self.linear = nn.LayerNorm(4), nn.Linear(4, 4)
+        self.gain = nn.Parameter(torch.randn(CHANNELS, 1, 1))
+        self.narrow, self.unpadded = (
+            nn.Conv2d(2 * CHANNELS, CHANNELS, 1),
+            nn.Conv2d(CHANNELS, CHANNELS, 3),
+        )
+        self.layer_norm, self.linear = nn.LayerNorm(CHANNELS), nn.Linear(CHANNELS, CHANNELS)
         names = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
         exec(compile(source, "program.py", "exec"), names)
         self.function = names["function"]
@@ -143,7 +149,7 @@ def case(seed):
     while True:
         layouts = rng.choices([torch.contiguous_format, torch.channels_last], [3, 1], k=2)
         stock, compiled = twins(draw(rng).to(memory_format=layouts[0]))
-        input = maps(2, 4, 4, 4).contiguous(memory_format=layouts[1])
+        input = maps(*SHAPE).contiguous(memory_format=layouts[1])
         try:
             return compiled, input, step(stock, input)
         except RuntimeError:

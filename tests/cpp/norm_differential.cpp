@@ -213,7 +213,12 @@ class NormCase {
         (shape_.dtype == DType::float64 ? 1e-12 : 2e-5) * std::sqrt(terms) * largest_inverse_;
     for (Index i = 0; i < std::ssize(expected_[which]); ++i) {
       const double expected = expected_[which][i], found = results_[which]->get(i);
-      if (std::abs(found - expected) <= noise + last_place(shape_.dtype, expected) / 2) continue;
+      // Terms that are the same at all positions don't cancel, so their sum's errors grow with it.
+      const double drift = second_is_small_
+                               ? 32 * last_place(cpu::kernels_for("", shape_.dtype).dtype, expected)
+                               : 0;
+      if (std::abs(found - expected) <= noise + drift + last_place(shape_.dtype, expected) / 2)
+        continue;
       std::printf("element %lld is %.9g, not %.9g\n", static_cast<long long>(i), found, expected);
       return false;
     }

@@ -142,6 +142,13 @@ inline Problem random_shape(Random& random) {
       problem.axes[a] = {.input = length, .output = outputs, .kernel = length + 1 - outputs};
     }
   }
+  if (problem.rank == 2 && random.one_in(25)) {  // A stem, whose parts share their vectors.
+    problem.groups = 1;
+    problem.in_channels = random.between(2, 4);
+    const Index side = random.between(3, 8);
+    for (const int a : {1, 2})
+      problem.axes[a] = random_axis(random, side, 2, random.between(8, 40));
+  }
   if (problem.groups > 4 && random.one_in(6)) {  // Unpadded, so that it may be read in place.
     for (Axis& axis : problem.axes) {
       axis.kernel = std::min(axis.kernel, axis.input);

@@ -134,6 +134,8 @@ at::Tensor frozen_convolution(const at::Tensor& input, const at::Tensor& weight,
                               c10::IntArrayRef padding, c10::IntArrayRef dilation, bool transposed,
                               c10::IntArrayRef output_padding, Index groups,
                               std::string_view algorithm) {
+  // Python, a chain and TorchScript all hold a second reference to a tensor that they still need.
+  // Any other caller must too.
   const bool residual_is_spare = residual && residual->defined() && is_last_use_of_kept(*residual);
   return convolve_frozen(input, weight, given(bias), given(residual),
                          {sizes_of(stride), sizes_of(padding), sizes_of(dilation), transposed,

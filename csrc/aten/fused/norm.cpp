@@ -74,13 +74,14 @@ class NormOperation final : public Operation {
             : call_.dense_like_result(second);
 
     const bool defers = NormCall::defers(wanted), gated_is_new = activates() || second.defined();
-    at::Tensor gated, x_grad;
-    if (defers || wanted[kResidual]) gated = gated_is_new ? call_.empty_like_result(x) : grad;
-    if (wanted[kNormInput]) x_grad = defers ? gated : call_.empty_like_result(x);
     TensorList grads(kOperandCount);
-    grads[kResidual] = gated;
+    if (defers || wanted[kResidual])
+      grads[kResidual] = gated_is_new ? call_.empty_like_result(x) : grad;
+    const at::Tensor& gated = grads[kResidual];
+    at::Tensor x_grad;
+    if (wanted[kNormInput]) x_grad = defers ? gated : call_.empty_like_result(x);
     cpu::NormGradients places = NormCall::gradients(x_grad, saved, wanted, grads);
-    (defers ? places.x : places.residual) = gated_is_new ? result_or_null(gated) : nullptr;
+    if (gated_is_new) places.residual = result_or_null(gated);
     call_.kernels(saved).backward(x.const_data_ptr(), data_or_null(result),
                                   {grad.const_data_ptr(), data_or_null(second), is_small}, places);
     return grads;

@@ -16,9 +16,10 @@ class NormStep final : public InputStep {
 
   void backward(const at::Tensor& x, const at::Tensor& grad, const cpu::Prologue* prologue,
                 const Saved& saved, Wanted wanted, TensorList& grads) override {
-    const cpu::NormGradients places =
+    cpu::NormGradients places =
         NormCall::gradients(wanted[kNormInput] ? grad : at::Tensor(), saved, wanted, grads);
     if (prologue != nullptr) return norm_.backward_after(*prologue, x.const_data_ptr(), places);
+    if (NormCall::defers(wanted)) places.residual = places.x;  // It is gated in place.
     norm_.backward(x.const_data_ptr(), nullptr, {grad.const_data_ptr()}, places);
   }
 
@@ -36,7 +37,9 @@ class NormConvolution final : public FusedConvolution {
   at::Tensor x_of(const Saved& saved) const override {
     return call_.dense_like_result(saved.operands[kNormInput]);
   }
-  void prepare_step(const at::Tensor& x, Saved& saved) override { call_.take_statistics(x, saved); }
+  void prepare(const at::Tensor& x, Wanted /*wanted*/, Saved& saved) override {
+    call_.take_statistics(x, saved);
+  }
   std::unique_ptr<InputStep> step_of(const Saved& saved) const override {
     return std::make_unique<NormStep>(call_, saved);
   }

@@ -111,7 +111,7 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
   const at::Tensor x = x_of(saved);
   const at::Tensor &weight = operands[kConvWeight], bias = dense(operands[kConvBias]);
   saved.operands[kConvBias].reset();
-  prepare_step(x, saved);
+  prepare(x, wanted, saved);
   Input input(x, step_of(saved));
   if (!may_fuse(x)) return convolution(input.whole(), weight, bias, settings_.view());
 
@@ -133,15 +133,14 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
     output = run_real_forward(input.whole(), weight, bias, geometry);
   }
 
+  // A checkpoint wants the same tensors saved again, also if a weight was unfrozen in between.
+  if (offers_ && wanted.any() && is_channels_last(output) && can_correct(problem, geometry))
+    saved.result = output;
   const GradientMask mask = mask_of(wanted);
-  const bool corrects = offers_ && mask[kInput] && mask[kWeight] && is_channels_last(output) &&
-                        can_correct(problem, geometry);
+  const bool corrects = saved.result.defined() && mask[kInput] && mask[kWeight];
   if (fusion.moments != nullptr || corrects)
     offered_ = {linked_moments(fusion.moments, output.size(1))};
-  if (corrects) {
-    offered_.push_back(output.alias());
-    saved.result = output;
-  }
+  if (corrects) offered_.push_back(output.alias());
   return output;
 }
 

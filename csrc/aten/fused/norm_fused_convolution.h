@@ -52,7 +52,7 @@ class InputStep {
                         const Saved& saved, Wanted wanted, TensorList& grads) = 0;
 };
 
-// This class itself has no step. A step's operands are those of a norm, or some of them.
+// A step's operands are those of a norm, or some of them.
 class FusedConvolution : public Operation {
  public:
   enum : std::uint8_t { kConvWeight = kNormOperands, kConvBias, kOperandCount };
@@ -73,9 +73,9 @@ class FusedConvolution : public Operation {
 
  protected:
   // The input, dense if there is a step.
-  virtual at::Tensor x_of(const Saved& saved) const { return saved.operands[kNormInput]; }
+  virtual at::Tensor x_of(const Saved& saved) const = 0;
   // Comes first in the forward pass.
-  virtual void prepare_step(const at::Tensor& /*x*/, Saved& /*saved*/) {}
+  virtual void prepare(const at::Tensor& /*x*/, Wanted /*wanted*/, Saved& /*saved*/) {}
   virtual std::unique_ptr<InputStep> step_of(const Saved& /*saved*/) const { return nullptr; }
   virtual at::Tensor replay_step(const Saved& saved) const { return saved.operands[kNormInput]; }
 

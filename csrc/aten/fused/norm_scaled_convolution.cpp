@@ -3,6 +3,7 @@
 
 #include "aten/fused/norm_fused_convolution.h"
 #include "aten/operators.h"
+#include "aten/results.h"
 #include "cpu/norm/activate.h"
 
 namespace tileconv::aten::fused {
@@ -56,6 +57,33 @@ class ScaledConvolution final : public FusedConvolution {
   }
 };
 
+// Without a step. Like the plain operator, it lets go of its input if the weight is frozen.
+class PlainConvolution final : public FusedConvolution {
+ public:
+  PlainConvolution(const Settings& settings, const at::Tensor& input)
+      : FusedConvolution(settings, true), sizes_(input.sizes()), strides_(input.strides()) {}
+
+ private:
+  // A stand-in's memory is never touched.
+  at::Tensor x_of(const Saved& saved) const override {
+    const at::Tensor& input = saved.operands[kNormInput];
+    return input.defined()
+               ? input
+               : empty_strided(c10::fromIntArrayRefSlow(sizes_), c10::fromIntArrayRefSlow(strides_),
+                               saved.operands[kConvWeight]);
+  }
+  void prepare(const at::Tensor& /*x*/, Wanted wanted, Saved& saved) override {
+    if (!wanted[kConvWeight]) saved.operands[kNormInput].reset();
+  }
+
+  const at::DimVector sizes_, strides_;
+};
+
+// Then torch's product would save both too, or nothing is saved at all.
+bool may_save_both(const at::Tensor& input, const at::Tensor& scale) {
+  return !at::GradMode::is_enabled() || (input.requires_grad() && scale.requires_grad());
+}
+
 // As in squeeze-and-excite.
 bool scales_each_map(const at::Tensor& input, const at::Tensor& scale) {
   return has_kernels_for(scale) && is_channels_last(input) && scale.dtype() == input.dtype() &&
@@ -70,19 +98,17 @@ TensorList linked_convolution_operator(const at::Tensor& input, OptionalTensor g
                                        c10::SymIntArrayRef output_padding, Index groups,
                                        std::string_view algorithm, bool offers) {
   const Settings settings{stride, padding, dilation, transposed, output_padding, groups, algorithm};
-  // With frozen weights, the plain operator lets go of its input.
   const bool fuses = has_kernels_for({input, weight, given(bias)}) && !transposed &&
-                     input.itemsize() > 2 && weight.requires_grad() &&
-                     !at::autocast::is_autocast_enabled(at::kCPU);
+                     input.itemsize() > 2 && !at::autocast::is_autocast_enabled(at::kCPU);
   const at::Tensor scale = given(given_scale);
-  if (scale.defined() && fuses && scales_each_map(input, scale)) {
+  if (scale.defined() && fuses && scales_each_map(input, scale) && may_save_both(input, scale)) {
     return run_for_all(c10::make_intrusive<ScaledConvolution>(settings, offers),
                        {input, scale, {}, {}, {}, weight, given(bias)});
   }
   const at::Tensor x = scale.defined() ? activate(input, scale, {}, {}) : input;
   if (!fuses || !offers || !has_kernels_for(x))
     return {convolution(x, weight, given(bias), settings)};
-  return run_for_all(c10::make_intrusive<FusedConvolution>(settings, offers),
+  return run_for_all(c10::make_intrusive<PlainConvolution>(settings, x),
                      {x, {}, {}, {}, {}, weight, given(bias)});
 }
 

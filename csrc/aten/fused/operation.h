@@ -1,8 +1,8 @@
 // What the fused operators share: their registration, and their place in autograd.
 //
-// Each of them equals an expression of torch's operators. Its kernel sits above autograd and sees
-// the autocast state. It asks has_kernels_for() of its tensors, and then either computes that
-// expression or runs an Operation.
+// The first result of each equals an expression of torch's operators. Its kernel sits above
+// autograd and sees the autocast state. It asks has_kernels_for() of its tensors, and then either
+// computes that expression or runs an Operation.
 #pragma once
 
 #include <ATen/core/Tensor.h>

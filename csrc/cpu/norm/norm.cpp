@@ -151,7 +151,8 @@ void Norm::backward(const void* x, const void* result, const Upstream& upstream,
   const Activation activation = problem_.activation;
   const auto [grad, second, is_small] = upstream;
   if (grads.correction != nullptr) {
-    use_sums(passes_.gate(activation, {x, second, result, grad, grads.x}, true, is_small), grads);
+    use_sums(passes_.gate(activation, {x, second, result, grad, grads.residual}, true, is_small),
+             grads);
     return;
   }
   const bool corrects = problem_.measures && grads.x != nullptr;
@@ -186,7 +187,7 @@ bool Norm::use_sums(ChannelSums sums, const NormGradients& grads) {
   }
   write_values(sum_of_rows(sums.products, problem_.shape.channels), grads.weight);
   write_values(sum_of_rows(sums.sums, problem_.shape.channels), grads.bias);
-  if (!problem_.measures || (grads.x == nullptr && grads.correction == nullptr)) return false;
+  if (!problem_.measures || grads.x == nullptr) return false;
   set_correction(sums);
   if (grads.correction == nullptr) return true;
   double* to = grads.correction;

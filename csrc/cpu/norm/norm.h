@@ -36,8 +36,8 @@ void update_running_statistics(const NormProblem& problem, const double* statist
 struct NormGradients {
   void *x = nullptr, *residual = nullptr;
   Address weight, bias;
-  // For a DeferredCorrection. Then x gets just the gated gradient, if it is not null, and the
-  // residual's must be null: it is the same.
+  // For a DeferredCorrection. Then `backward` writes only the residual's gradient, which is the
+  // gated one, and not that of x.
   double* correction = nullptr;
 };
 

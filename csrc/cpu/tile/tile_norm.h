@@ -61,9 +61,10 @@ class TileNorm {
     for_each_position(outer, [&](Coordinates position) {
       for (Index count = 0; position[kWidth] < rows; position[kWidth] += count) {
         const Index in_tensor = first + dot(position, tensor.stride);
-        Index set = in_tensor / coefficients_.channels;
+        const Index number = in_tensor / coefficients_.channels;  // Of the position, in the batch.
+        const Index set = number / coefficients_.positions;
         count = std::min({kMostPatchRows, rows - position[kWidth],
-                          coefficients_.positions - take_digit(set, coefficients_.positions)});
+                          (set + 1) * coefficients_.positions - number});
         for_each_block(all, kMostPatchChannels, [&](Range channels) {
           Patch patch{
               .rows = count, .length = channels.size, .slope = slope_, .prefetch = prefetch};

@@ -19,6 +19,7 @@ from tileconv._compiler.nodes import (
     MEAN,
     NORM,
     OTHER_STRIDES,
+    SHOWS_GRADIENT,
     TRAINED_CONVOLUTIONS,
     argument,
     example,
@@ -173,6 +174,8 @@ def choose_layouts(graph: fx.Graph) -> None:
             or not seen.isdisjoint(_given_its_gradient(node))
         ):
             seen.add(node)
+        if node.target is NORM:
+            node.meta[SHOWS_GRADIENT] = node.kwargs["residual"] in seen
     means = [node for node in graph.nodes if node.target in (MEAN, ADAPTIVE_AVG_POOL)]
     exposed = [node for node in means if first_operand(node) in seen]
     layouts.choose()

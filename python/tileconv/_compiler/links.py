@@ -15,6 +15,7 @@ from tileconv._compiler.nodes import (
     NORM_CONVOLUTION,
     OURS,
     SCALED_CONVOLUTION,
+    SHOWS_GRADIENT,
     insert_call,
     is_cpu_float,
     keywords,
@@ -49,6 +50,8 @@ def _path_to_batch_norm(node: fx.Node) -> list[fx.Node]:
                 and user.kwargs["use_input_stats"] is True
                 and user.kwargs["input"] is path[-1]
                 and nodes_in(user.kwargs).count(path[-1]) == 1
+                # The convolution would read that same tensor, after a hook might have changed it.
+                and not user.meta.get(SHOWS_GRADIENT)
             )
             return [*path, user] if measures else []
         path.append(user)

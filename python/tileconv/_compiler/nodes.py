@@ -55,6 +55,7 @@ OURS = {
 # Keys of a node's `meta`.
 MUST_STAY = "tileconv_must_stay"  # Why it must not become one of our operators.
 OTHER_STRIDES = "tileconv_other_strides"  # Its result may not have the strides of its example.
+SHOWS_GRADIENT = "tileconv_shows_gradient"  # A user's code may get its residual's gradient.
 STAND_INS = "tileconv_stand_ins"  # The examples of removed nodes, which later examples refer to.
 PARTS = "tileconv_parts"  # In words, the operations of the model that it stands for.
 TAKEN_AS_IT_COMES = "tileconv_taken_as_it_comes"  # Its graph runs under `our_convolutions`.
