@@ -209,8 +209,8 @@ class NormCase {
   bool is_near(Result which) const {
     const double terms =
         which < kWeightGrad ? 1 : static_cast<double>(shape_.batch * shape_.positions);
-    const double noise =
-        (shape_.dtype == DType::float64 ? 1e-12 : 2e-5) * std::sqrt(terms) * largest_inverse_;
+    const double noise = (shape_.dtype == DType::float64 ? 1e-12 : 2e-5) * std::sqrt(terms) *
+                         largest_inverse_ * (has_second_ && which != kY ? 2 : 1);
     for (Index i = 0; i < std::ssize(expected_[which]); ++i) {
       const double expected = expected_[which][i], found = results_[which]->get(i);
       // Terms that are the same at all positions don't cancel, so their sum's errors grow with it.

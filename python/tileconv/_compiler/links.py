@@ -4,6 +4,7 @@ aten/fused/norm.h says what. The linked operators take and give lists, which no 
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +23,7 @@ from tileconv._compiler.nodes import (
     nodes_in,
 )
 
-_LINKED = {
+_LINKED: dict[Any, Any] = {
     CONVOLUTION: torch.ops.tileconv._linked_convolution.default,
     NORM: torch.ops.tileconv._linked_norm.default,
     NORM_CONVOLUTION: torch.ops.tileconv._linked_norm_convolution.default,
