@@ -93,7 +93,8 @@ def test_a_compiled_resnet_fine_tunes_as_stock_does(training):
     stock.config.problem_type = "single_label_classification"
     ours = tileconv.compile(copy.deepcopy(stock.train(training)))
     gradients(ours, batch)  # Capturing runs torch's operators, on fakes.
-    with running_only_ours("tileconv::_norm", "tileconv::_max_pool", "tileconv::_linear"):
+    norm = "tileconv::_linked_norm" if training else "tileconv::_norm"
+    with running_only_ours(norm, "tileconv::_max_pool", "tileconv::_linear"):
         output, gradient = gradients(ours, batch)
     wide_batch = {**batch, "pixel_values": batch["pixel_values"].double()}
     wide = tileconv.compile(copy.deepcopy(stock).double())
