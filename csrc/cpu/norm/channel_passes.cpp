@@ -9,6 +9,7 @@
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/trace.h"
+#include "cpu/tile/prefetch.h"
 #include "cpu/tile/tile.h"
 
 namespace tileconv::cpu {
@@ -93,7 +94,7 @@ class ChannelPasses::Worker {
            worth_streaming(passes_.kernels_, {layout, tensor});
   }
 
-  void run_patch(Index sample, Range channels, Range positions, double* sums) const {
+  void run_patch(Index sample, Range channels, Range positions, double* sums) {
     const bool planar = !shape_.channels_last;
     Patch patch{.rows = planar ? channels.size : positions.size,
                 .length = planar ? positions.size : channels.size,
@@ -120,14 +121,29 @@ class ChannelPasses::Worker {
                         is_small ? 0 : stride, patch.rows,
                         patch.length,          scratch_[tensor]};
     };
+    if (staged_ && !planar && channels.size == shape_.channels)
+      patch.prefetch = prefetch_after(offset, patch.rows * patch.length);
     for (int i = 0; i < kPatchTensors; ++i) {
-      patch.tensors[i] = is_written(i) ? rows_of(i).place() : rows_of(i).load();
+      patch.tensors[i] = is_written(i) ? rows_of(i).place() : rows_of(i).load(patch.prefetch);
       patch.tensors[i].streams = streams_[i];
     }
     pass_.kernel(patch);
     for (int i = 0; i < kPatchTensors && staged_; ++i) {
       if (is_written(i)) rows_of(i).store();
     }
+  }
+
+  // Staging reads one tensor at a time, which is too few streams to keep the memory busy.
+  Prefetch* prefetch_after(Index offset, Index elements) {
+    const Index next = offset + elements, left = shape_.offset(shape_.batch, 0, 0) - next;
+    Index fmas = kFmasOfNorm;
+    queue_.clear();
+    for (int i = 0; i < kPatchTensors; ++i) {
+      if (pass_.tensors[i] == nullptr || (i == kPatchResidual && pass_.small_residual)) continue;
+      queue_.add(Address(pass_.tensors[i], shape_.dtype) + next, std::min(elements, left));
+      fmas += is_written(i) ? 0 : kFmasOfCopy;
+    }
+    return queue_.spread_over(elements / passes_.kernels_.lanes * fmas);
   }
 
   BufferSizes buffers() const {
@@ -142,6 +158,7 @@ class ChannelPasses::Worker {
   const bool staged_ = shape_.dtype != passes_.kernels_.dtype;
   const Scratch scratch_{Scratch::Kind::thread, buffers(), passes_.kernels_.dtype};
   std::bitset<kPatchTensors> streams_;
+  PrefetchQueue queue_;
 };
 
 ChannelPasses::ChannelPasses(const ChannelShape& given, const Execution& execution)

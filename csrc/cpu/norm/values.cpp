@@ -54,10 +54,10 @@ Rows StagedRows::place() const {
   return first.dtype == kernels.dtype ? Rows{first.data, stride} : Rows{buffer.data, length};
 }
 
-Rows StagedRows::load() const {
+Rows StagedRows::load(Prefetch* prefetch) const {
   if (first && first.dtype != kernels.dtype) {
-    const CopyAxis axes[kCopyAxes] = {{}, {}, {rows, stride, length}, {length, 1, 1}};
-    kernels.load[static_cast<int>(first.dtype)].rows(first.data, buffer.data, axes, {});
+    const CopyAxis axes[kCopyAxes] = {{}, {rows, stride, length}, {}, {length, 1, 1}};
+    kernels.load[static_cast<int>(first.dtype)].rows(first.data, buffer.data, axes, {prefetch});
   }
   return place();
 }

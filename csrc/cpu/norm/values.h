@@ -26,7 +26,7 @@ struct StagedRows {
   Address buffer;
 
   Rows place() const;
-  Rows load() const;
+  Rows load(Prefetch* prefetch = nullptr) const;
   void store() const;
 };
 
