@@ -123,11 +123,13 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
   cpu::Moments moments;
   cpu::Fusion fusion{input.choose_prologue(fusible),
                      offers_ && fusible.moments ? &moments : nullptr};
-  const Operands places{
-      {.x = input.data(), .w = weight.const_data_ptr(), .bias = data_or_null(bias)},
-      {.y = prepared(output)}};
-  if ((fusion.prologue == nullptr && fusion.moments == nullptr) ||
-      !cpu::run_fused(fusion, problem, Pass::forward, places, options, thread_count())) {
+  const auto run_fused = [&] {
+    const Operands places{
+        {.x = input.data(), .w = weight.const_data_ptr(), .bias = data_or_null(bias)},
+        {.y = prepared(output)}};
+    return cpu::run_fused(fusion, problem, Pass::forward, places, options, thread_count());
+  };
+  if ((fusion.prologue == nullptr && fusion.moments == nullptr) || !run_fused()) {
     fusion = {};
     output.reset();
     output = run_real_forward(input.whole(), weight, bias, geometry);
@@ -146,7 +148,7 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
 
 TensorList FusedConvolution::backward_of_all(const TensorList& grads, const Saved& saved,
                                              Wanted wanted) const {
-  if (grads[kLinkedOutput].defined()) return backward(joined(grads, saved), saved, wanted);
+  if (grads[kLinkedOutput].defined()) return Operation::backward_of_all(grads, saved, wanted);
   const Deferred deferred(grads, saved);
   return backward_with(deferred.gated(), &deferred, saved, wanted);
 }

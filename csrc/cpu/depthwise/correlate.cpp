@@ -112,10 +112,7 @@ class StencilCorrelate::Worker {
 bool StencilCorrelate::run_fused(const Fusion& fusion, const Operands& operands, Address /*packed*/,
                                  Team team) const {
   const Views views = job_.views(operands);
-  const Tasks tasks = fusion.moments != nullptr ? tasks_.in_whole_boxes(team.working)
-                                                : tasks_.shared_out(team.working);
-  if (fusion.moments != nullptr)
-    fusion.moments->begin(job_.kernels, tasks.boxes(), views.output.groups);
+  const Tasks tasks = begin_tasks(tasks_, fusion.moments, team);
   std::atomic<bool> finite{true};
   run_tasks<Worker>(tasks.count(), team, *this, tasks, views, fusion, finite);
   return finite;

@@ -395,10 +395,7 @@ Plan DirectCorrelate::describe() const {
 bool DirectCorrelate::run_between(const Fusion& fusion, const Epilogue* epilogue,
                                   const Operands& operands, Address packed, Team team) const {
   const Views views = job_.views(operands);
-  const Tasks tasks = fusion.moments != nullptr ? tasks_.in_whole_boxes(team.working)
-                                                : tasks_.shared_out(team.working);
-  if (fusion.moments != nullptr)
-    fusion.moments->begin(job_.kernels, tasks.boxes(), views.output.channels);
+  const Tasks tasks = begin_tasks(tasks_, fusion.moments, team);
   const bool packs = !packed && tasks.boxes() >= kBoxesToShareWeights && may_share_weights();
   const Scratch shared(Scratch::Kind::shared, {packs ? packed_elements() : 0}, job_.kernels.dtype);
   if (packs) {

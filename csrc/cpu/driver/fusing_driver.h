@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/driver/driver.h"
+#include "cpu/driver/tasks.h"
 #include "cpu/tile/correction.h"
 #include "cpu/tile/moments.h"
 #include "cpu/tile/prologue.h"
@@ -35,6 +36,14 @@ class FusingDriver : public Driver {
   }
 
  protected:
+  // Cuts a correlation's tasks for the team, and gives the moments, if any, a place for each box.
+  Tasks begin_tasks(const Tasks& planned, Moments* moments, Team team) const {
+    if (moments == nullptr) return planned.shared_out(team.working);
+    const TensorLayout& output = job_.correlation.output;
+    moments->begin(job_.kernels, planned.boxes(), output.groups * output.channels);
+    return planned.in_whole_boxes(team.working);
+  }
+
   // The elements of a buffer that holds a box with the strides of its tensor, so that the same
   // tables of offsets serve both. None if the gaps would make it too large.
   static Index mirrored_elements(const TensorLayout& tensor, const Coordinates& box) {
