@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "cpu/fusion.h"
+#include "cpu/kernels/isa.h"
 #include "cpu/plan/pass_plan.h"
 #include "cpu/runtime/trace.h"
 
@@ -53,10 +54,43 @@ std::shared_ptr<const PassPlan> kept_plan(const Key& key) {
   return plan;
 }
 
+// Whether zeros could spare more than it takes to look for them.
+bool may_skip_zeros(const Problem& problem, const Options& options) {
+  constexpr double kLeastTerms = 1e7;
+  constexpr Index kLeastChannels = 32;
+  const double terms =
+      real(y_layout(problem).elements()) * real(problem.in_channels) * real(problem.taps());
+  // The last bits of an output then depend on data outside its window, as with Winograd's method.
+  return options.algorithm != Algorithm::direct && problem.rank > 1 && terms >= kLeastTerms &&
+         std::min(problem.in_channels, problem.out_channels) >= kLeastChannels &&
+         problem.x.channel == 1 && problem.y.channel == 1;
+}
+
 }  // namespace
 
+Options with_densities(Options options, const Problem& problem, Pass pass,
+                       const Tensors<const void*>& read, const Prologue* prologue) {
+  if (options.densities || !may_skip_zeros(problem, options)) return options;
+  const Kernels& kernels = kernels_for(options.isa, problem.dtype);
+  if (kernels.sparse_columns == 0) return options;
+  Densities found;
+  if (pass == Pass::forward || pass == Pass::weight_gradient || pass == Pass::both_gradients)
+    found.x = density_of(kernels, {x_layout(problem, problem.x), read.x}, prologue);
+  if (!options.corrects && (pass == Pass::input_gradient || pass == Pass::both_gradients))
+    found.y = density_of(kernels, {y_layout(problem), read.y}, nullptr);
+  options.densities = found;
+  return options;
+}
+
 Plan plan(const Problem& problem, Pass pass, const Options& options) {
-  Plan result = PassPlan(problem, pass, options).describe();
+  const PassPlan usual(problem, pass, options);
+  Plan result = usual.describe();
+  if (may_skip_zeros(problem, options) && !options.densities) {
+    Options halved = options;
+    halved.densities = {kDense / 2, kDense / 2};
+    if (PassPlan(problem, pass, halved).cycles() < usual.cycles())
+      result.reason += "; if many values are zero, as after a ReLU, it skips them";
+  }
   if (pass != Pass::input_gradient) return result;
   Problem both = problem;
   both.x_gradient = problem.x;
@@ -71,7 +105,8 @@ void run(const Problem& problem, Pass pass, const Operands& operands, const Opti
          int threads) {
   Trace* const trace = Trace::simulating();
   const double start = trace != nullptr ? omp_get_wtime() : 0;
-  kept_plan({problem, pass, options})->run(operands, threads);
+  kept_plan({problem, pass, with_densities(options, problem, pass, operands.read, nullptr)})
+      ->run(operands, threads);
   if (trace != nullptr) trace->seen.serial_seconds += omp_get_wtime() - start;
 }
 

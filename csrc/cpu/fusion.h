@@ -7,6 +7,10 @@
 
 namespace tileconv::cpu {
 
+// As `run` completes them. x is looked at through the prologue, if there is one.
+Options with_densities(Options options, const Problem& problem, Pass pass,
+                       const Tensors<const void*>& read, const Prologue* prologue);
+
 Fusible fusible(const Problem& problem, Pass pass, const Options& options);
 
 bool run_fused(const Fusion& fusion, const Problem& problem, Pass pass, const Operands& operands,

@@ -26,6 +26,7 @@ namespace {
 // Fewer cases might miss a method or a variant by chance.
 constexpr Index kCasesToReachAll = 5000;
 constexpr Index kCasesForOneOnUnit = 4;
+constexpr Index kCasesForOneSparse = 10;
 constexpr Index kCasesForOneWide = 701;
 constexpr Index kCasesForOneStreamed = 1201;
 // What the drivers and kernels note, beside the name of their method.
@@ -63,6 +64,10 @@ constexpr const char* kVariants[] = {
     "squares in place",
     "thin parts",
     "thin parts in rows",
+#if defined(__x86_64__)
+    "zeros along rows",
+    "zeros along steps",
+#endif
 };
 // Likewise on a bfloat16 unit.
 constexpr const char* kVariantsOfUnits[] = {
@@ -83,9 +88,16 @@ bool is_on_unit(const cpu::Method& method) {
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
 
+// The plan must be right for any data, whatever it was told.
+double random_zeros(Random& random, const cpu::Options& options) {
+  return options.densities ? random.pick({0.001, 0.3, 0.5, 0.5, 0.9, 0.999}) : 0;
+}
+
 void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options& options,
                 bool winograd) {
-  PassCase c(random, p, pass, winograd && random.one_in(2) ? Values::flat : random_values(random));
+  const bool is_flat = (winograd && random.one_in(2)) || (options.densities && random.one_in(4));
+  const Values values = is_flat ? Values::flat : random_values(random);
+  PassCase c(random, p, pass, values, random_zeros(random, options));
   void* bias = c.has_bias ? c.bias.data() : nullptr;
   Operands operands{{.x = c.x.data(), .y = c.y.data()}, {.w = c.w.data(), .bias = bias}};
   if (pass == Pass::forward) {
@@ -130,7 +142,8 @@ void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options&
 // The gradients are laid out unlike their tensors, if they may `differ`.
 void check_both_gradients(Random& random, const Problem& p, cpu::Options options,
                           bool differ = true) {
-  PassCase c(random, p, Pass::weight_gradient, random_values(random));
+  const Values values = random_values(random);
+  PassCase c(random, p, Pass::weight_gradient, values, random_zeros(random, options));
   Problem others = p;
   if (differ) lay_out_randomly(random, others, Pass::input_gradient);
   others.y = p.y;
@@ -185,6 +198,35 @@ void check_thin(Random& random, cpu::Options options, double most_work, std::str
     description +=
         "then pass " + std::to_string(static_cast<int>(pass)) + " of " + describe(problem) + "\n";
     if (!pointwise) check_case(random, problem, pass, options, false);
+  }
+  check_both_gradients(random, problem, options);
+}
+
+// Zeros are skipped in whole vectors of channels that lie side by side.
+void check_sparse(Random& random, const std::string& isa, std::string& description) {
+  const bool pointwise = random.one_in(2);
+  const double most_work = random.one_in(10) ? 6e7 : 4e6;
+  Problem problem;
+  do {
+    problem = random_shape(random);
+    problem.groups = random.pick({1, 1, 1, 2});
+    problem.in_channels = random.pick({16, 32, 48, 80, 128, 272, 37});
+    problem.out_channels = random.pick({16, 32, 48, 80, 128, 272, 37, 100});
+    for (Axis& axis : problem.axes) {
+      if (pointwise) axis = {.input = axis.input, .output = axis.input};
+    }
+  } while (work_of(problem) > most_work);
+  const cpu::Options options{
+      .family = Family::direct,
+      .isa = isa,
+      .vectors = cpu::VectorAxis::channels,
+      .densities = cpu::Densities{random.pick({0, 1, 1, 4}), random.pick({0, 1, 4, 8})}};
+  for (const Pass pass : {Pass::forward, Pass::input_gradient, Pass::weight_gradient}) {
+    do lay_out_randomly(random, problem, pass);
+    while (problem.x.channel != 1 || problem.y.channel != 1);
+    description += "then with zeros, pass " + std::to_string(static_cast<int>(pass)) + " of " +
+                   describe(problem) + "\n";
+    check_case(random, problem, pass, options, false);
   }
   check_both_gradients(random, problem, options);
 }
@@ -385,6 +427,7 @@ int run_cases(Index count, Index first_seed) {
         if (lanes == 16 && !trace.seen.notes.contains("streamed"))
           throw std::runtime_error("no square was streamed");
       }
+      if (seed % kCasesForOneSparse == 0) check_sparse(random, options.isa, current_case);
       if (pass == Pass::weight_gradient && plan.family != Family::winograd) {
         current_case += "then both gradients\n";
         check_both_gradients(random, problem, options);

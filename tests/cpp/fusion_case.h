@@ -26,6 +26,7 @@ class FusionCase {
   // What is wrong, if anything. Counts the parts that were fused.
   std::string check(const std::string& isa, Counts& fused) {
     options_.isa = isa;
+    if (random_.one_in(2)) options_.densities = {1, 1};  // Then the products skip any zeros.
     std::vector<double> statistics(2 * norm_.groups(), 0.5);
     if (norm_.measures) measure_statistics(norm_, x_.data(), statistics.data(), {1, isa});
     cpu::Norm norm(norm_, statistics.data(), address(weight_), address(bias_), {1, isa});

@@ -25,7 +25,8 @@ class Operand : public GuardedTensor {
   Operand(DType dtype, const Shape& shape, bool guard_end)
       : GuardedTensor(dtype, shape, guard_end), dtype_(dtype), shape_(shape), sums_(span()) {}
 
-  void fill(Random& random, Values values, bool with_non_finite, bool is_activation = false) {
+  void fill(Random& random, Values values, bool with_non_finite, bool is_activation = false,
+            double zeros = 0) {
     for (const Index offset : offsets()) {
       const double real = random.uniform();
       // Kept from zero, which would hide an infinity.
@@ -35,6 +36,7 @@ class Operand : public GuardedTensor {
       } else {
         set(offset, values == Values::positive_reals ? std::abs(real) : signed_real);
       }
+      if (zeros > 0 && std::abs(random.uniform()) < zeros) set(offset, 0.0 * real);
     }
     if (values == Values::flat && is_activation && span() > 0) {
       for (Index left = random.between(1, 4); left > 0; --left) paint_patch(random);
@@ -177,7 +179,8 @@ class Operand : public GuardedTensor {
 };
 
 struct PassCase {
-  PassCase(Random& random, const Problem& p, Pass pass, Values values)
+  // `zeros` is their share in x and y.
+  PassCase(Random& random, const Problem& p, Pass pass, Values values, double zeros = 0)
       : pass(pass),
         values(values),
         bound(p.dtype == DType::float64 ? 1e-13 : 1e-5),
@@ -191,15 +194,18 @@ struct PassCase {
         has_bias(random.one_in(2)) {
     // Padding counts as real zeros, which the reference skips, so nothing infinite may meet it.
     const bool non_finite = values == Values::non_finite;
-    if (&result() != &x) x.fill(random, values, non_finite, true);
+    if (&result() != &x) x.fill(random, values, non_finite, true, zeros);
     if (&result() != &y)
-      y.fill(random, values, non_finite && (!reduces() || !reads_padding(p)), true);
+      y.fill(random, values, non_finite && (!reduces() || !reads_padding(p)), true, zeros);
     if (reduces()) {
       for_each_term(p, [&](Index i, Index j, Index k) { w.add(j, x[i] * y[k]); });
       y.for_each_element([&](Index offset, Index channel) { bias.add(channel, y[offset]); });
       return;
     }
-    w.fill(random, values, false);
+    const bool pointwise = std::ranges::all_of(p.axes, [](const Axis& axis) {
+      return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
+    });
+    w.fill(random, values, non_finite && zeros > 0 && pointwise);
     bias.fill(random, values, false);
     if (pass == Pass::forward) {
       for_each_term(p, [&](Index i, Index j, Index k) { y.add(k, x[i] * w[j]); });

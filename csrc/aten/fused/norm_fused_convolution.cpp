@@ -48,6 +48,15 @@ class FusedConvolution::Input {
  public:
   Input(at::Tensor x, std::unique_ptr<InputStep> step) : x(std::move(x)), step(std::move(step)) {}
 
+  cpu::Options options_for(const Problem& problem, Pass pass, const cpu::Options& options,
+                           const at::Tensor& grad = {}) const {
+    // A prologue takes no groups of several channels.
+    if (step && (!step->channels_last() || problem.groups > 1)) return options;
+    const auto lens = step ? std::make_optional(step->prologue()) : std::nullopt;
+    return cpu::with_densities(options, problem, pass,
+                               {.x = x.const_data_ptr(), .y = data_or_null(grad)},
+                               lens ? &*lens : nullptr);
+  }
   // Null unless the plan can apply the step.
   cpu::Prologue* choose_prologue(const cpu::Fusible& fusible) {
     if (step && fusible.prologue && step->channels_last()) prologue.emplace(step->prologue());
@@ -118,7 +127,7 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
   const Geometry geometry = check_arguments(x, weight, bias, settings_.view());
   at::Tensor output = empty_output(x, geometry);
   const Problem problem = problem_of(x, weight, output, geometry);
-  const cpu::Options options = options_of(geometry);
+  const cpu::Options options = input.options_for(problem, Pass::forward, options_of(geometry));
   const cpu::Fusible fusible = cpu::fusible(problem, Pass::forward, options);
   cpu::Moments moments;
   cpu::Fusion fusion{input.choose_prologue(fusible),
@@ -198,7 +207,8 @@ std::optional<Gradients> FusedConvolution::fused_gradients(const at::Tensor& gra
   const Geometry geometry = check_backward_arguments(grad, input.x, weight, settings_.view());
   Gradients grads = empty_gradients(input.x, weight, geometry, mask);
   const Problem problem = problem_of(input.x, weight, grad, geometry, grads);
-  const cpu::Options options = options_of(geometry, deferred != nullptr);
+  const cpu::Options options = input.options_for(problem, Pass::both_gradients,
+                                                 options_of(geometry, deferred != nullptr), grad);
   const cpu::Fusible fusible = cpu::fusible(problem, Pass::both_gradients, options);
   const auto correction = deferred != nullptr ? std::optional(deferred->in_tiles()) : std::nullopt;
   const cpu::Fusion fusion{.prologue = input.choose_prologue(fusible),

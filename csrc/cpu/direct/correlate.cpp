@@ -7,6 +7,7 @@
 
 #include "cpu/direct/direct.h"
 #include "cpu/direct/padding_regions.h"
+#include "cpu/direct/sparsity.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/direct/weights.h"
 #include "cpu/driver/fusing_driver.h"
@@ -19,6 +20,8 @@ namespace {
 // Further bounds that keep an ic_block small.
 constexpr Index kMostChannelsOfGroups = 16;
 constexpr Index kMostStepsOfAllPhases = 16384;
+// Skipping zeros takes wider oc_blocks, and has no sums in registers to keep for longer.
+constexpr Index kSparseBlockSteps = 256;
 // The sums that a task carries from one ic_block to the next.
 constexpr Index kCarriedBytes = 1 << 20;
 // Weights that fewer boxes use are packed just before each product, and so come from the cache.
@@ -31,7 +34,8 @@ Index choose_ic_block(const Job& job) {
   const Blocking blocks = input_blocking(job);
   const Index used_taps = std::max<Index>(1, correlation.taps());
   const Index staged_taps = std::max<Index>(1, job.problem.taps());
-  Index most = std::min(kBlockSteps * volume(correlation.phase_counts()) / used_taps,
+  const Index steps = sparsity_of(job).block ? kSparseBlockSteps : kBlockSteps;
+  Index most = std::min(steps * volume(correlation.phase_counts()) / used_taps,
                         kMostStepsOfAllPhases / staged_taps);
   if (blocks.across_groups) most = std::min(most, kMostChannelsOfGroups);
   most = std::min(most, blocks.width > 1 ? kBlockSteps : kMostPlanes);
@@ -113,7 +117,8 @@ class DirectCorrelate final : public FusingDriver {
   const Correlation& correlation_ = job_.correlation;
   const Coordinates phases_ = correlation_.phase_counts();
   const Index ic_block_ = choose_ic_block(job_);
-  const Index oc_block_ = job_.block_of(correlation_.output.channels);
+  const Sparsity sparsity_ = sparsity_of(job_);
+  const Index oc_block_ = sparsity_.block.value_or(job_.block_of(correlation_.output.channels));
   const Split groups_ = groups_together(job_);
   const DirectTiles tiles_{job_, {groups_.largest(), ic_block_, oc_block_}, 1};
   const DirectWeights weights_{job_, groups_.largest(), oc_block_, ic_block_};
@@ -280,7 +285,8 @@ class DirectCorrelate::Worker {
                     .start = inputs.begin == 0 ? Start::zero : Start::previous,
                     .bias_stride = bias.layout.channel_stride,
                     .prefetch = prefetch_next(outputs, inputs),
-                    .streams = streams_};
+                    .streams = streams_,
+                    .zeros = plan_.sparsity_.zeros};
     if (inputs.begin == 0 && views_.bias.data) {
       load_tile(job_.kernels, views_.bias, box_region(task_.groups, outputs), bias);
       product.start = job_.by_position() ? Start::row_bias : Start::column_bias;
@@ -375,9 +381,11 @@ class DirectCorrelate::Worker {
   const Job& job_ = plan_.job_;
   const Scratch scratch_{Scratch::Kind::thread, plan_.thread_sizes(prologue_ != nullptr),
                          job_.kernels.dtype};
-  const bool streams_ = plan_.output_in_place_ && !plan_.carries_sums() && epilogue_ == nullptr &&
-                        job_.vectors != VectorAxis::groups &&
-                        worth_streaming(job_.kernels, views_.output, plan_.stores_pairs());
+  const bool streams_ =
+      plan_.output_in_place_ && !plan_.carries_sums() && epilogue_ == nullptr &&
+      job_.vectors != VectorAxis::groups &&
+      stores_once(plan_.sparsity_.zeros, plan_.ic_block_* job_.correlation.taps()) &&
+      worth_streaming(job_.kernels, views_.output, plan_.stores_pairs());
   PrefetchQueue prefetch_;
   Task task_, following_;
   std::vector<Line> positions_;

@@ -2,6 +2,7 @@
 
 #include "cpu/direct/direct.h"
 #include "cpu/direct/padding_regions.h"
+#include "cpu/direct/sparsity.h"
 #include "cpu/direct/tiles.h"
 
 namespace tileconv::cpu {
@@ -68,7 +69,8 @@ Cost products_in_blocks(const Job& job, bool reduces) {
   const double row_load = job.vectors == VectorAxis::channels ? kBroadcastLoad
                           : outputs == 1                      ? kStreamedLoad
                                                               : 1;
-  const Cost fma = slides ? kSlidingFma : fma_slowdown(job, rows, outputs, row_load) * kFma;
+  const Cost fma = sparsity_of(job).fma_or(
+      slides ? kSlidingFma : fma_slowdown(job, rows, outputs, row_load) * kFma);
   return positions * terms * choose_padding_axes(job).share * fma +
          rows * real(volume(correlation.phase_counts())) * kFinish + terms * kPackFromMemory;
 }

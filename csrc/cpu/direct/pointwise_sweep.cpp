@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/direct/direct.h"
+#include "cpu/direct/sparsity.h"
 #include "cpu/driver/fusing_driver.h"
 #include "cpu/driver/grid.h"
 #include "cpu/driver/halo.h"
@@ -37,13 +38,20 @@ bool has_vectors(const Job& job, const TensorLayout& tensor, VectorAxis vectors)
          (by_position ? tensor.size[kWidth] : tensor.channels) % job.kernels.lanes == 0;
 }
 
+Sparsity sparsity_of_sums(const Job& job) {
+  return sparsity_of(job, Zeros::along_rows, job.correlation.output, job.densities.x,
+                     job.correlation.input);
+}
+
 // For one position of the weight gradient, with vectors across the channels of x or of y.
 Cost cost_of_sums(Job job, bool across_inputs) {
+  const Sparsity sparsity = across_inputs ? Sparsity() : sparsity_of_sums(job);
   job.vectors = VectorAxis::channels;
   const TensorLayout &x = job.correlation.output, &y = job.correlation.input;
   const TensorLayout& tensor = across_inputs ? x : y;
   const double rows = real((across_inputs ? y : x).channels), columns = channel_blocks(job, tensor);
-  const Cost products = rows * columns * fma_slowdown(job, rows, columns, kBroadcastLoad) * kFma;
+  const Cost products =
+      rows * columns * sparsity.fma_or(fma_slowdown(job, rows, columns, kBroadcastLoad) * kFma);
   return has_vectors(job, tensor, job.vectors) ? products : products + move_blocks(job, tensor, 1);
 }
 
@@ -133,6 +141,8 @@ class PointwiseSweep final : public FusingDriver {
   const TensorLayout &x_tensor_ = job_.correlation.output, &y_tensor_ = job_.correlation.input;
   const Index inputs_ = shares_of(job_).inputs.largest(), outputs_ = y_tensor_.channels;
   const bool across_inputs_ = sums_across_inputs(job_);
+  const Zeros zeros_of_x_ = across_inputs_ ? Zeros::multiplied : sparsity_of_sums(job_).zeros;
+  const Zeros zeros_of_y_ = sparsity_of(job_).zeros;
   const Grid grid_ = choose_grid();
   const Access x_ = !across_inputs_ && job_.has_compute_type()
                         ? Access{kX, true, {{}, x_tensor_}}
@@ -201,6 +211,7 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   // Of a product. The first factor is broadcast, unless the two are exchanged.
   struct Tables {
     bool exchanged;
+    Zeros zeros;
     std::vector<Line> first, second;
     std::vector<Step> steps;
   };
@@ -267,7 +278,8 @@ class PointwiseSweep::Reducer final : public BoxReducer {
                        .step_count = std::ssize(tables.steps),
                        .start = start,
                        .prefetch = traffic_.prefetch,
-                       .streams = streams_ && prologue_ == nullptr && &tables == &gradient_});
+                       .streams = streams_ && prologue_ == nullptr && &tables == &gradient_,
+                       .zeros = tables.zeros});
   }
 
   // Across positions, each channel has a vector of sums until the chunk ends.
@@ -319,9 +331,10 @@ class PointwiseSweep::Reducer final : public BoxReducer {
   const Scratch& scratch_;
   const Tile weights_{plan_.weights_, scratch_[kWeights]};
   // x times y, and y times the weights.
-  Tables sums_{.exchanged = plan_.across_inputs_}, gradient_{.exchanged = job_.by_position()};
+  Tables sums_{plan_.across_inputs_, plan_.zeros_of_x_},
+      gradient_{job_.by_position(), plan_.zeros_of_y_};
   const bool streams_ =
-      plan_.x_gradient_.in_place &&
+      plan_.x_gradient_.in_place && stores_once(plan_.zeros_of_y_, plan_.outputs_) &&
       worth_streaming(kernels_, views_.output, prologue_ == nullptr && !job_.by_position());
   Coordinates listed_size_{};
   PrefetchQueue prefetch_;

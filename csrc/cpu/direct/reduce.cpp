@@ -7,6 +7,7 @@
 
 #include "cpu/direct/direct.h"
 #include "cpu/direct/padding_regions.h"
+#include "cpu/direct/sparsity.h"
 #include "cpu/direct/tiles.h"
 #include "cpu/driver/ordered_sums.h"
 #include "cpu/runtime/trace.h"
@@ -37,6 +38,7 @@ Index choose_ic_block(const Job& job) {
 struct Tiling {
   const Job& job;
   const Index taps = job.correlation.taps();
+  const Sparsity sparsity = sparsity_of(job);
   const Index ic_block = choose_ic_block(job);
   // In a product: all of an ic_block, unless they are vectors of sums.
   const Index rows_at_once =
@@ -58,8 +60,8 @@ struct Tiling {
       reach_of_taps(job.correlation, choose_padding_axes(job).axes, {});
 
   Reduction choose_shares() const {
-    const Index output_unit =
-        job.vectors == VectorAxis::channels ? job.kernels.lanes : job.kernels.tile_columns;
+    const Index output_unit = sparsity.block.value_or(
+        job.vectors == VectorAxis::channels ? job.kernels.lanes : job.kernels.tile_columns);
     const Index most_outputs = job.by_position()
                                    ? std::min(kMostSumVectors / rows_at_once, kMostPlanes)
                                    : kMostOutputs / job.blocking().group_unit();
@@ -121,7 +123,8 @@ class Reducer : public BoxReducer {
                       .row_run = slides ? tiling_.job.correlation.axes[2].taps : 1,
                       .step_run = slides ? box.size[kWidth] : 1,
                       .start = start,
-                      .prefetch = prefetch_next(box_index, share, inputs)};
+                      .prefetch = prefetch_next(box_index, share, inputs),
+                      .zeros = tiling_.sparsity.zeros};
       for (Index group = 0; group < share.groups.size; group += blocks.group_unit()) {
         product.a = input.at(group, 0).data;
         product.b = output_.at(group, 0).data;

@@ -3,6 +3,7 @@
 
 #include "cpu/driver/correlation.h"
 #include "cpu/kernels/pairs.h"
+#include "cpu/tile/density.h"
 
 namespace tileconv::cpu {
 
@@ -26,7 +27,8 @@ struct Job {
   VectorAxis vectors = VectorAxis::channels;
   double cycles = 0;  // The planner's estimate.
   Weights weights = Weights::changing;
-  bool corrects = false;              // See Options.
+  bool corrects = false;  // See Options.
+  Densities densities;
   const UnitKernels* unit = nullptr;  // For bfloat16, where the instruction set has one.
 
   Views views(const Operands& operands) const;

@@ -36,6 +36,15 @@ enum class Start : std::uint8_t {
   row_bias,     // The element at bias[r * bias_stride].
 };
 
+// A product may skip the terms in which a is zero, unless they would be NaN. It then takes no
+// row_bias, and reads a in whole vectors.
+enum class Zeros : std::uint8_t {
+  multiplied,
+  along_steps,  // The steps come in runs of neighbours in a, a vector long.
+  along_rows,  // The rows do. A row's order then depends on the zeros of the other in its pair too.
+};
+inline constexpr Index kSparseSteps = 64;  // It adds to c after every so many.
+
 // Runs of `bytes` that lie `stride` apart. The one in hand goes on from the line `next` to `end`.
 struct ByteRuns {
   std::uintptr_t next, end;
@@ -77,6 +86,7 @@ struct Product {
   // Optional, unless a has lanes. Each column has two vectors here, to which the sum of its results
   // and that of their squares are added. The order depends on the numbers of rows and columns.
   void* moments = nullptr;
+  Zeros zeros = Zeros::multiplied;
 };
 
 // For each row k of the weights and p of the inputs, both of them contiguous:
@@ -183,6 +193,8 @@ struct Kernels {
   DType dtype;  // The compute type.
   Index lanes;
   Index tile_rows, tile_columns;  // The register tile for large products.
+  // What a product takes at once that skips zeros along its steps, or its rows. 0 if none may.
+  Index sparse_columns, paired_columns;
   void (*multiply)(const Product&);
   void (*dot_products[4])(const DotProducts&);  // By the DType of the weights.
   // Adds `count` rows of vectors, `stride` apart, to one row.

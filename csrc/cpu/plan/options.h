@@ -6,6 +6,7 @@
 
 #include "core/plan.h"
 #include "cpu/base/vector_axis.h"
+#include "cpu/tile/density.h"
 
 namespace tileconv::cpu {
 
@@ -16,6 +17,7 @@ struct Options {
   std::optional<VectorAxis> vectors;  // For tests: used wherever the family has them.
   bool non_finite = false;            // No method may spread a NaN or an infinity, nor noise.
   bool corrects = false;  // Both gradients will be given a Correction, if they can take it.
+  std::optional<Densities> densities;  // Unless they are given, `run` looks at the data.
 
   bool operator==(const Options&) const = default;
 };

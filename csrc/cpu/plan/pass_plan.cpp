@@ -63,6 +63,8 @@ Job PassPlan::job_of(const Problem& problem, Pass pass) const {
   Job job(kernels_for(options_.isa, problem.dtype), problem, pass);
   job.weights = weights_;
   job.corrects = options_.corrects;
+  job.densities = options_.densities.value_or(Densities());
+  if (pass == Pass::forward && pass_ != pass) job.densities.x = job.densities.y;
   return job;
 }
 

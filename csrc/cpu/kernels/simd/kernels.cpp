@@ -6,6 +6,7 @@
 #include "cpu/kernels/simd/multiply.h"
 #include "cpu/kernels/simd/panels.h"
 #include "cpu/kernels/simd/sliding_window.h"
+#include "cpu/kernels/simd/sparse.h"
 #include "cpu/kernels/simd/weight_stationary.h"
 #include "cpu/kernels/simd/winograd.h"
 #include "cpu/runtime/trace.h"
@@ -40,6 +41,10 @@ void multiply_steps(const Product& product, bool slides) {
 template <class T>
 void multiply(const Product& product) {
   if (product.row_count == 0 || product.column_count == 0) return;
+  if constexpr (kSparseColumns > 0) {
+    if (product.zeros != Zeros::multiplied && product.step_count > 0)
+      return multiply_sparse<T>(product);
+  }
   const bool slides = product.column_count == 1 && product.row_run >= kLeastSlidingRows &&
                       product.step_run >= kLeastSlidingSteps;
   if (slides) note("sliding window");
@@ -161,6 +166,8 @@ constexpr Kernels make_kernels(DType dtype) {
   kernels.tile_rows = kTileRows;
   kernels.tile_columns = kTileColumns;
   kernels.multiply = multiply<T>;
+  kernels.sparse_columns = kSparseColumns;
+  kernels.paired_columns = kPairedColumns;
   kernels.add_rows = add_rows<T>;
   kernels.add_lanes = add_lanes<T>;
   kernels.all_finite = all_finite<T>;

@@ -1,0 +1,39 @@
+#include "cpu/direct/sparsity.h"
+
+namespace tileconv::cpu {
+namespace {
+
+constexpr Rate kTakenTerm{"sparse_taken", 1};
+constexpr Rate kAnyTerm{"sparse_any", 0.12};
+// The many loads suffer most from whatever else runs on a core, so a small gain isn't sought.
+constexpr double kDearest = 0.95;
+
+}  // namespace
+
+Sparsity sparsity_of(const Job& job, Zeros zeros, const TensorLayout& sparse, int density,
+                     const TensorLayout& other) {
+  const Index lanes = job.kernels.lanes;
+  const bool paired = zeros == Zeros::along_rows;
+  const Index most_columns = paired ? job.kernels.paired_columns : job.kernels.sparse_columns;
+  if (density == kDense || most_columns == 0 || job.vectors != VectorAxis::channels ||
+      job.correlation.planar() || sparse.channels % lanes != 0) {
+    return {};
+  }
+  const Split blocks(other.channels, lanes, most_columns * lanes);
+  const double columns = channel_blocks(job, other) / real(blocks.pieces());
+  // A term of one row loads its factor too. With few columns, it waits as long for the last term.
+  const double alone = real(job.kernels.sparse_columns + 1) / columns;
+  const double taken = real(density) / real(kDense), shared = paired ? taken : 0;
+  const Cost fma = taken * (shared + (1 - shared) * alone) * kTakenTerm + kAnyTerm;
+  if (fma.cycles() > kDearest) return {};
+  return {zeros, round_up(blocks.largest(), lanes), fma};
+}
+
+Sparsity sparsity_of(const Job& job) {
+  const bool reduces = job.pass == Pass::weight_gradient;
+  return sparsity_of(job, reduces ? Zeros::along_rows : Zeros::along_steps, job.correlation.input,
+                     reduces || job.pass == Pass::forward ? job.densities.x : job.densities.y,
+                     job.correlation.output);
+}
+
+}  // namespace tileconv::cpu
