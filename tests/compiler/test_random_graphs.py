@@ -39,6 +39,8 @@ STATEMENTS = {
     "{y} = F.adaptive_avg_pool2d({b}, 1).sigmoid().expand_as({a}) * {a}": 2,
     "{y} = self.{conv}({a} * {a}.mean((2, 3), keepdim=True).sigmoid())": 3,
     "{y} = self.narrow(torch.cat([{a}, {b}], 1))": 3,
+    "{y} = self.{conv}(self.{act}(self.{norm}({a}))) + {a}": 4,
+    "t = self.narrow(torch.cat([{a}, {b}], 1)); {y} = torch.cat([{a}, {b}, t], 1)[:, 1::3]": 2,
     "{y} = torch.cat({a}.chunk(2, 1)[::-1], 1)": 1,
     "{y} = self.unpadded(F.pad({a}, (0, 2, 1, 1)))": 3,
     "{y} = F.max_pool2d({a}, 3, 1, 1)": 2,

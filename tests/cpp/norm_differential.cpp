@@ -89,6 +89,10 @@ class NormCase {
     second_is_small_ =
         has_second_ && shape_.channels_last && shape_.channels > 1 && random_.one_in(2);
     second_ = random_tensor(second_is_small_ ? shape_.batch * shape_.channels : elements);
+    if (kind_ == measured && shape_.channels_last && shape_.channels > 1 && random_.one_in(2))
+      addend_stride_ = shape_.channels + random_.pick({0, 5});
+    addend_ =
+        random_tensor((shape_.batch * shape_.positions - 1) * addend_stride_ + shape_.channels);
     for (auto* tensor : {&weight_, &bias_}) *tensor = random_tensor(shape_.channels);
     for (int i = 0; i < kResults; ++i)
       results_[i] = random_tensor(i < kWeightGrad ? elements : shape_.channels);
@@ -167,6 +171,8 @@ class NormCase {
       const double normal = (x_->get(at) - mean[g]) * inverse(g);
       expected_[kXGrad][at] = inverse(g) * (expected_[kResidualGrad][at] * weight_->get(c) -
                                             sums[g] - normal * products[g]);
+      if (addend_stride_ > 0)
+        expected_[kXGrad][at] += addend_->get(at / shape_.channels * addend_stride_ + c);
       largest_inverse_ = std::max(largest_inverse_, inverse(g));
     });
   }
@@ -202,7 +208,12 @@ class NormCase {
       norm.forward(x, residual, y);
       norm.backward(x, adds_ ? y : nullptr,
                     {grad, has_second_ ? second_->data() : nullptr, second_is_small_},
-                    {x_grad, residual_grad, weight_grad, bias_grad});
+                    {x_grad,
+                     residual_grad,
+                     weight_grad,
+                     bias_grad,
+                     nullptr,
+                     {addend_stride_ > 0 ? addend_->data() : nullptr, addend_stride_}});
     }
   }
 
@@ -231,7 +242,8 @@ class NormCase {
   cpu::NormProblem problem_{.eps = kEps};
   cpu::ChannelShape& shape_ = problem_.shape;
   bool adds_, has_second_, second_is_small_;
-  Tensor x_, residual_, grad_, second_, weight_, bias_, results_[kResults];
+  Index addend_stride_ = 0;  // Without one.
+  Tensor x_, residual_, grad_, second_, addend_, weight_, bias_, results_[kResults];
   Values statistics_, expected_[kResults];
   double largest_inverse_ = 1;
 };

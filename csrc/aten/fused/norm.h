@@ -8,6 +8,8 @@
 // - An alias of y, if its backward pass can apply the norm's correction. The norm then gives the
 //   gated gradient to the alias, and the correction's coefficients to the moments, in the place of
 //   a gradient of y. That one stays free for the terms that create_graph adds.
+//
+// After those, _linked_norm_convolution may pass on its input: see Operation::passes_on.
 #pragma once
 
 #include "aten/fused/expressions.h"
@@ -76,6 +78,7 @@ class NormCall {
                                       TensorList& grads);
   at::Tensor replay_without_activation(const Saved& saved) const;
   bool channels_last() const { return problem_.shape.channels_last; }
+  bool measures() const { return problem_.measures; }
   Activation activation() const { return problem_.activation; }
 
  private:

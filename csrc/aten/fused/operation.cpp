@@ -84,6 +84,7 @@ TensorList all_results(Operation& operation, const TensorList& operands, Wanted 
   const at::Tensor first = operation.forward(operands, wanted, saved);
   TensorList results = operation.further_results(first);
   results.insert(results.begin(), first);
+  if (operation.passes_on()) results.push_back(operands[0].alias());
   return results;
 }
 
@@ -104,7 +105,7 @@ struct Fused : torch::autograd::Function<Fused> {
     return results;
   }
 
-  static TensorList backward(AutogradContext* context, const TensorList& upstream) {
+  static TensorList backward(AutogradContext* context, TensorList upstream) {
     constexpr std::size_t kOtherArguments = 3;
     const auto& record = static_cast<const Record&>(*context->saved_data["record"].toCapsule());
     TensorList by_input(record.defined.size() + kOtherArguments);
@@ -112,17 +113,25 @@ struct Fused : torch::autograd::Function<Fused> {
     for (std::size_t input = 0; input < record.defined.size(); ++input) {
       wanted[record.defined[input].place] = context->needs_input_grad(input);
     }
+    const Operation& operation = *record.operation;
+    at::Tensor passed;
+    if (operation.passes_on()) {
+      if (wanted[0]) passed = std::move(upstream.back());
+      upstream.pop_back();
+    }
     const bool has_further =
         std::any_of(upstream.begin() + 1, upstream.end(), std::mem_fn(&at::Tensor::defined));
     // An unused result gives no gradients. Zeros would have optimizers decay the weights.
-    if ((!upstream[0].defined() && !has_further) || wanted.none()) return by_input;
+    if ((!upstream[0].defined() && !has_further) || wanted.none()) {
+      by_input[0] = passed;
+      return by_input;
+    }
 
     const TensorList all = context->get_saved_variables();
-    const Saved saved{{all.begin(), all.end() - 2}, all.end()[-2], all.back()};
+    const Saved saved{{all.begin(), all.end() - 2}, all.end()[-2], all.back(), passed};
     for (const auto& [place, sizes, type] : record.defined)
       check_unpacked(saved.operands[place], sizes, type);
     check_unpacked(saved.result, record.result.sizes, record.result.type);
-    const Operation& operation = *record.operation;
     TensorList grads;
     if (at::GradMode::is_enabled() || !has_kernels_for(upstream) ||
         !has_kernels_for(saved.operands)) {
@@ -133,6 +142,7 @@ struct Fused : torch::autograd::Function<Fused> {
       grads = has_further ? operation.backward_of_all(upstream, saved, wanted)
                           : operation.backward(upstream[0], saved, wanted);
     }
+    if (saved.passed.defined()) grads[0] = grads[0].defined() ? grads[0].add(passed) : passed;
     for (std::size_t input = 0; input < record.defined.size(); ++input) {
       const std::size_t place = record.defined[input].place;
       if (wanted[place]) by_input[input] = std::move(grads.at(place));

@@ -22,6 +22,8 @@ struct Saved {
   TensorList operands;  // All of them, until `forward` resets those whose values it won't need.
   at::Tensor result;    // If `forward` sets it, nobody may change the result in place.
   at::Tensor extra;     // Statistics or indices.
+  // In a backward pass: the gradient of what was passed on, unless the operation has taken it.
+  mutable at::Tensor passed;
 };
 
 // One call on our kernels. It holds the arguments other than tensors, so that it can outlive them.
@@ -48,6 +50,10 @@ class Operation : public torch::CustomClassHolder {
   virtual at::Tensor joined(const TensorList& grads, const Saved& /*saved*/) const {
     return grads[0];
   }
+
+  // It may give its first operand as one more result, after all others, for another user of that
+  // operand. It may then add that user's gradient to its own on the way, which spares a pass.
+  virtual bool passes_on() const { return false; }
 };
 
 TensorList run_for_all(c10::intrusive_ptr<Operation> operation, const TensorList& operands);

@@ -8,7 +8,7 @@
 //   apply:    result = activation(z + residual)
 //   activate: result = activation(x + residual)
 //   gate:     sums += gated,  products += gated * d,  x_grad = gated * scale
-//   correct:  x_grad = gated * scale + d * tilt + offset
+//   correct:  x_grad = gated * scale + d * tilt + offset + addend
 //
 // An element's bits don't depend on its place in the patch, and z has the same bits in every
 // kernel. A tensor that is written may be one that is read.
@@ -31,8 +31,9 @@ enum PatchTensor : std::uint8_t {
   kPatchResidual,  // Optional. `gate` and `correct` add it to grad.
   kPatchResult,    // Optional in `gate` and `correct`, which then read it in place of z.
   kPatchGrad,
-  kPatchGated,  // Optional, and written by `gate` alone.
-  kPatchXGrad,  // Optional in `gate`.
+  kPatchAddend,  // Optional, and read by `correct` alone.
+  kPatchGated,   // Optional, and written by `gate` alone.
+  kPatchXGrad,   // Optional in `gate`.
   kPatchTensors,
 };
 enum Coefficient : std::uint8_t { kCenter, kScale, kShift, kTilt, kOffset, kCoefficients };

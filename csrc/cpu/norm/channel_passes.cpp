@@ -38,9 +38,12 @@ ChannelShape simplified(ChannelShape shape) {
 struct ChannelPasses::Pass {
   void (*kernel)(const Patch&);
   double slope;
-  Tensors tensors;
+  Tensors named;
   bool writes_result = false, sums = false, small_residual = false;
   double* cell_sums = nullptr;  // The sums, and then the products, of each row of cells.
+  std::array<const void*, kPatchTensors> tensors = {named.x,     named.residual,    named.result,
+                                                    named.grad,  named.addend.data, named.gated,
+                                                    named.x_grad};
 };
 
 class ChannelPasses::Worker {
@@ -111,15 +114,18 @@ class ChannelPasses::Worker {
     const Index offset = shape_.offset(sample, channels.begin, positions.begin);
     const auto rows_of = [&](int tensor) {
       const Address whole(pass_.tensors[tensor], shape_.dtype);
-      const bool is_small = tensor == kPatchResidual && pass_.small_residual;
-      const Index first =
-          is_small ? (sample + positions.begin / passes_.sample_positions_) * shape_.channels +
-                         channels.begin
-                   : offset;
-      const Index stride = planar ? shape_.positions : shape_.channels;
-      return StagedRows{passes_.kernels_,      whole ? whole + first : whole,
-                        is_small ? 0 : stride, patch.rows,
-                        patch.length,          scratch_[tensor]};
+      Index first = offset, stride = planar ? shape_.positions : shape_.channels;
+      if (tensor == kPatchResidual && pass_.small_residual) {
+        stride = 0;
+        first = (sample + positions.begin / passes_.sample_positions_) * shape_.channels +
+                channels.begin;
+      } else if (tensor == kPatchAddend) {
+        stride = pass_.named.addend.stride;
+        first = (sample * shape_.positions + positions.begin) * stride + channels.begin;
+      }
+      return StagedRows{passes_.kernels_, whole ? whole + first : whole,
+                        stride,           patch.rows,
+                        patch.length,     scratch_[tensor]};
     };
     if (staged_ && !planar && channels.size == shape_.channels)
       patch.prefetch = prefetch_after(offset, patch.rows * patch.length);
@@ -139,7 +145,8 @@ class ChannelPasses::Worker {
     Index fmas = kFmasOfNorm;
     queue_.clear();
     for (int i = 0; i < kPatchTensors; ++i) {
-      if (pass_.tensors[i] == nullptr || (i == kPatchResidual && pass_.small_residual)) continue;
+      const bool is_dense = i != kPatchAddend && (i != kPatchResidual || !pass_.small_residual);
+      if (pass_.tensors[i] == nullptr || !is_dense) continue;
       queue_.add(Address(pass_.tensors[i], shape_.dtype) + next, std::min(elements, left));
       fmas += is_written(i) ? 0 : kFmasOfCopy;
     }

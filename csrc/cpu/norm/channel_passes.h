@@ -32,6 +32,13 @@ struct ChannelShape {
   }
 };
 
+// A further term of the gradient of x. It has its channels side by side, and more than one. They
+// may be some of a wider tensor's, whose positions lie `stride` apart.
+struct Addend {
+  const void* data = nullptr;
+  Index stride = 0;
+};
+
 struct Execution {
   int threads = 1;
   std::string isa;  // For tests: one of available_isas(), or empty for default_isa().
@@ -40,7 +47,11 @@ struct Execution {
 class ChannelPasses {
  public:
   // Those that a kernel doesn't use are null.
-  using Tensors = std::array<const void*, kPatchTensors>;
+  struct Tensors {
+    const void *x = nullptr, *residual = nullptr, *result = nullptr, *grad = nullptr;
+    const void *gated = nullptr, *x_grad = nullptr;
+    Addend addend;
+  };
 
   ChannelPasses(const ChannelShape& shape, const Execution& execution);
 

@@ -166,8 +166,9 @@ void Norm::backward(const void* x, const void* result, const Upstream& upstream,
       passes_.gate(activation, {x, second, result, grad, gated, corrects ? nullptr : grads.x},
                    sums_wanted, is_small);
   if (!sums_wanted || !use_sums(std::move(sums), grads)) return;
-  if (keeps_gated) return passes_.correct({}, {x, nullptr, nullptr, gated, nullptr, grads.x});
-  passes_.correct(activation, {x, second, result, grad, nullptr, grads.x}, is_small);
+  if (keeps_gated)
+    return passes_.correct({}, {x, nullptr, nullptr, gated, nullptr, grads.x, grads.addend});
+  passes_.correct(activation, {x, second, result, grad, nullptr, grads.x, grads.addend}, is_small);
 }
 
 Prologue Norm::prologue() const {
@@ -177,7 +178,7 @@ Prologue Norm::prologue() const {
 
 void Norm::backward_after(const Prologue& prologue, const void* x, const NormGradients& grads) {
   if (use_sums(prologue.sums(), grads))
-    passes_.correct({}, {x, nullptr, nullptr, grads.x, nullptr, grads.x});
+    passes_.correct({}, {x, nullptr, nullptr, grads.x, nullptr, grads.x, grads.addend});
 }
 
 bool Norm::use_sums(ChannelSums sums, const NormGradients& grads) {

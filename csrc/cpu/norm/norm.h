@@ -39,6 +39,7 @@ struct NormGradients {
   // For a DeferredCorrection. Then `backward` writes only the residual's gradient, which is the
   // gated one, and not that of x.
   double* correction = nullptr;
+  Addend addend;  // Only for a norm that measures, and writes the gradient of x.
 };
 
 // The gradient of a norm's result, which may come in two terms.

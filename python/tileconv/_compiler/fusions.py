@@ -10,14 +10,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from tileconv._compiler import effects
 from tileconv._compiler.nodes import (
     ACTIVATE,
+    CONCATENATIONS,
     CONVOLUTION,
     NORM,
     NORM_CONVOLUTION,
+    OURS,
     PADDED_CONVOLUTION,
     PARTS,
     PLAIN_ARITHMETIC,
@@ -215,7 +218,32 @@ def _hand_back_lone_arithmetic(node: fx.Node) -> None:
                 node.meta[WHY_LEFT] = PLAIN_ARITHMETIC
 
 
+def _extend_concatenations(graph: fx.Graph) -> None:
+    """cat(a, b, c) after cat(a, b) becomes cat(that, c), as in a densely connected block.
+
+    Each piece then gets one gradient, and not one from every later layer.
+    """
+    known: dict[tuple[Any, ...], fx.Node] = {}  # By their axis and their pieces.
+    for node in graph.nodes:
+        if known and effects.disturbs(node):
+            known.clear()
+        if name_of(node) not in CONCATENATIONS or effects.kind_of(node) is not effects.Kind.FRESH:
+            continue
+        pieces = argument(node, 0, "tensors")
+        axis = argument(node, 1, "dim", node.kwargs.get("axis", 0))
+        if not isinstance(pieces, (tuple, list)) or not all(
+            is_cpu_float(piece) and example(piece).dtype == example(node).dtype for piece in pieces
+        ):
+            continue
+        if earlier := known.get((axis, *pieces[:-1])):
+            become(node, torch.cat, [earlier, pieces[-1]], axis)
+        # Nobody else may see its gradient, which gains terms.
+        if all(user.target in OURS for user in node.users):
+            known[(axis, *pieces)] = node
+
+
 def fuse(graph: fx.Graph) -> None:
+    _extend_concatenations(graph)
     fuser = Fuser(graph)
     fuser.apply(fuser.silu, fuser.epilogue, fuser.zero_padding, fuser.prologue, fuser.excitation)
     for node in graph.nodes:

@@ -15,6 +15,7 @@ from tileconv._compiler.effects import Kind, kind_of
 from tileconv._compiler.nodes import (
     ACTIVATE,
     ADAPTIVE_AVG_POOL,
+    CONCATENATIONS,
     FROZEN_CONVOLUTIONS,
     MEAN,
     NORM,
@@ -65,7 +66,7 @@ def _given_its_gradient(node: fx.Node) -> list[fx.Node]:
     if node.target in (ACTIVATE, NORM):
         hands_on = node.kwargs["residual"] is not None and node.kwargs["activation"] == "none"
     else:
-        hands_on = name_of(node) in ("add", "sub", "clone", "cat", "concat", "concatenate")
+        hands_on = name_of(node) in ("add", "sub", "clone", *CONCATENATIONS)
     return [n for n in operands(node) if hands_on and example(n).dim() == example(node).dim()]
 
 

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tileconv._compiler import strides
+from tileconv._compiler import effects, strides
 from tileconv._compiler.nodes import (
+    CONCATENATIONS,
     CONVOLUTION,
     NORM,
     NORM_CONVOLUTION,
+    OTHER_STRIDES,
     OURS,
     SCALED_CONVOLUTION,
     SHOWS_GRADIENT,
     insert_call,
     is_cpu_float,
     keywords,
+    name_of,
     nodes_in,
 )
 
@@ -81,13 +84,53 @@ def _give_alias(reader: fx.Node, result: fx.Node, alias: fx.Node) -> None:
                 reader.graph.erase_node(input)
 
 
-def _become_linked(node: fx.Node, takes_list: bool, gives_more: bool) -> None:
+def _end_of_bypass(node: fx.Node) -> fx.Node | None:
+    """The add or cat in which a norm-convolution's input joins what is made of its output."""
+    if node.target is not NORM_CONVOLUTION:
+        return None
+    input = keywords(node)["input"]
+    source = input.args[0] if input.target is strides.channels_last else input
+    joins = [
+        user
+        for user in (*input.users, *source.users)
+        # It may get a channels-last copy.
+        if user > node and name_of(user) in ("add", *CONCATENATIONS) and OTHER_STRIDES in user.meta
+    ]
+    if not joins:
+        return None
+    join, made = min(joins), {node}
+    for other in effects.between(node, join):
+        changes_layout = other.target is strides.channels_last
+        if not changes_layout and effects.disturbs(other):
+            return None
+        # A gradient that passes through the node must not be the only one to reach it.
+        carries = changes_layout or other.target in OURS or name_of(other) in ("add", "mul")
+        if carries and not made.isdisjoint(other.all_input_nodes):
+            made.add(other)
+    return None if made.isdisjoint(join.all_input_nodes) else join
+
+
+def _pass_on_input(node: fx.Node, input: fx.Node, join: fx.Node) -> fx.Node:
+    """Returns the node's list without its last entry, which it gives to `join`."""
+    users = list(node.users)
+    links = insert_call(node.next, operator.getitem, node, slice(-1))
+    for user in users:
+        user.replace_input_with(node, links)
+    passed = insert_call(node.next, operator.getitem, node, -1)
+    is_copy = input.target is strides.channels_last and input not in join.all_input_nodes
+    join.replace_input_with(input.all_input_nodes[0] if is_copy else input, passed)
+    return links
+
+
+def _become_linked(node: fx.Node, takes_list: bool, gives_more: bool, passes_on: bool) -> None:
     arguments = keywords(node)
     if node.target not in (NORM, NORM_CONVOLUTION):
         arguments.setdefault("scale", None)
     elif not takes_list:
         arguments["input"] = [arguments["input"]]
     arguments["twice" if node.target is NORM else "offers"] = gives_more
+    if node.target is NORM_CONVOLUTION:
+        arguments["passes_on"] = passes_on
     node.target, node.kwargs = _LINKED[node.target], arguments
 
 
@@ -95,11 +138,17 @@ def link(graph: fx.Graph) -> None:
     paths = list(filter(None, map(_path_to_batch_norm, graph.nodes)))
     offering = {node for path in paths for node in path[:-1]}
     shared = set(filter(_is_shared_norm, graph.nodes))
-    for node in sorted(shared.union(*paths)):
+    joins = {node: join for node in graph.nodes if (join := _end_of_bypass(node))}
+    for node in sorted(shared.union(*paths, joins)):
         if node.target is strides.channels_last:
             node.target = _channels_last
             continue
-        _become_linked(node, node.kwargs["input"] in offering, node in offering or node in shared)
+        input = keywords(node)["input"]
+        _become_linked(node, input in offering, node in offering or node in shared, node in joins)
+        if node in joins:
+            links = _pass_on_input(node, input, joins[node])
+            offering.update([links] if node in offering else [])
+            node = links
         if node in offering:
             continue
         result = insert_call(node.next, operator.getitem, node, 0)

@@ -16,6 +16,7 @@ from tileconv._convolution.call import convolve
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By the number of axes.
 CONVOLUTION_NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+CONCATENATIONS = {"cat", "concat", "concatenate"}
 # Those of core/activation.h that torch.nn.functional has under the same name, with their words.
 ACTIVATIONS = {n: words for n, words in _C.ACTIVATIONS.items() if hasattr(torch.nn.functional, n)}
 

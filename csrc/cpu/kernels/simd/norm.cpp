@@ -63,10 +63,10 @@ struct Strip {
     for (int i = 0; i < kCount; ++i) lanes.store(at(tensor, i), values[i]);
   }
 
-  TILECONV_INLINE Vectors with_residual(const Vectors& values) const {
-    if (!has(kPatchResidual)) return values;
-    const Vectors residual = load(kPatchResidual);
-    return map([&](int i) TILECONV_INLINED { return values[i] + residual[i]; });
+  TILECONV_INLINE Vectors plus(PatchTensor optional, const Vectors& values) const {
+    if (!has(optional)) return values;
+    const Vectors terms = load(optional);
+    return map([&](int i) TILECONV_INLINED { return values[i] + terms[i]; });
   }
   TILECONV_INLINE Vectors deviations() const {
     const Vectors x = load(kPatchX);
@@ -79,7 +79,7 @@ struct Strip {
   }
   template <class F>
   TILECONV_INLINE Vectors gated(const Vectors& d) const {
-    const Vectors grad = with_residual(load(kPatchGrad));
+    const Vectors grad = plus(kPatchResidual, load(kPatchGrad));
     if constexpr (requires { F::gate_by_result(grad[0], grad[0]); }) {
       if (has(kPatchResult)) {
         const Vectors result = load(kPatchResult);
@@ -117,8 +117,8 @@ struct Apply {
   static constexpr int kUsed = kNormalizes ? kShift + 1 : 0;
   static constexpr bool kSums = false;
   TILECONV_INLINE static void run(const auto& strip, Sums<T>& /*sums*/) {
-    const auto z =
-        strip.with_residual(kNormalizes ? strip.affine(strip.deviations()) : strip.load(kPatchX));
+    const auto z = strip.plus(kPatchResidual,
+                              kNormalizes ? strip.affine(strip.deviations()) : strip.load(kPatchX));
     strip.store(kPatchResult,
                 strip.map([&](int i) TILECONV_INLINED { return F::value(z[i], strip.slope); }));
   }
@@ -146,9 +146,10 @@ struct Correct {
   TILECONV_INLINE static void run(const auto& strip, Sums<T>& /*sums*/) {
     const auto d = strip.deviations(), gated = strip.template gated<F>(d);
     const Vector<T>* c = strip.coefficients;
-    strip.store(kPatchXGrad, strip.map([&](int i) TILECONV_INLINED {
+    const auto corrected = strip.map([&](int i) TILECONV_INLINED {
       return fma(gated[i], c[kScale], fma(d[i], c[kTilt], c[kOffset]));
-    }));
+    });
+    strip.store(kPatchXGrad, strip.plus(kPatchAddend, corrected));
   }
 };
 
