@@ -99,4 +99,4 @@ def test_where_no_bit_may_depend_on_other_positions_nothing_is_skipped():
 def test_explain_says_so():
     input, weight, _ = tensors()
     assert "it skips them" in tileconv.explain(input, weight)
-    assert "it skips them" not in tileconv.explain(input, weight[:32])
+    assert "it skips them" not in tileconv.explain(input.contiguous(), weight)

@@ -148,7 +148,7 @@ TILECONV_INLINE void multiply_tile(const Product& product, Index first_row, Inde
       for (int r = 0; r < kRows; ++r) {
         const V passing = splat(a[r][in_a + i * kAdvance]);
         TILECONV_UNROLL
-        for (int j = 0; j < kColumns; ++j) accumulate(sums[r][j], passing, held[j]);
+        for (int j = 0; j < kColumns; ++j) accumulate<kColumns>(sums[r][j], passing, held[j]);
       }
     }
   };

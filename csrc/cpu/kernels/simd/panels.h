@@ -111,7 +111,8 @@ void multiply_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, 
         for (int r = 0; r < kRows; ++r) {
           const V passing = splat(a[r][at + (kDense ? later : 0)]);
           TILECONV_UNROLL
-          for (int j = 0; j < kColumns; ++j) accumulate(sums[r * kColumns + j], passing, held[j]);
+          for (int j = 0; j < kColumns; ++j)
+            accumulate<kColumns>(sums[r * kColumns + j], passing, held[j]);
         }
         b += b_step;
         if (!kDense) at += a_step;
@@ -150,7 +151,7 @@ void multiply_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, 
 
 template <class T, int kRows, int kColumns>
 void walk_panel_tiles(const PanelProduct& product, const PanelTiles& tiles, Ahead& next) {
-  constexpr bool kTall = kIsSingle<T> && kColumns == 2 && kRows > kTileRows;  // For thin layers.
+  constexpr bool kTall = kIsSingle<T> && kColumns <= 2 && kRows > kTileRows;  // For thin layers.
   if constexpr (is_unrolled<T>(kRows, kColumns) || kTall) {
     const bool dense = product.a_step == 1 && product.run_count == 1;
     if (dense && next.pace <= kSlowPace)

@@ -94,11 +94,12 @@ TILECONV_INLINE V fma(V a, V b, V c) {
 }
 
 // sum = fma(a, b, sum), in the sum's own register. In an unrolled loop that uses all registers, GCC
-// would move the sums around, and spill one.
-template <class V>
+// would move the sums around, and spill one. But if a has just one use, it should be free to load
+// and broadcast that within the FMA.
+template <int kUses = 2, class V>
 TILECONV_INLINE void accumulate(V& sum, V a, V b) {
 #if defined(TILECONV_AVX512) || defined(TILECONV_AVX2)
-  if constexpr (sizeof(a[0]) == sizeof(float)) {
+  if constexpr (kUses > 1 && sizeof(a[0]) == sizeof(float)) {
     V result = sum;
     asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
     sum = result;
