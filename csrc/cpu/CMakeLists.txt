@@ -34,6 +34,7 @@ set_source_files_properties(kernels/simd/norm.cpp PROPERTIES COMPILE_OPTIONS
   "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure;-fno-unswitch-loops>")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(kernels/simd/sparse.cpp PROPERTIES COMPILE_OPTIONS -mbmi)
   if(NOT TILECONV_PORTABLE512)
     set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns of its own header.

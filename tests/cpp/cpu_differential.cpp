@@ -95,7 +95,7 @@ double random_zeros(Random& random, const cpu::Options& options) {
 
 void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options& options,
                 bool winograd) {
-  const bool is_flat = (winograd && random.one_in(2)) || (options.densities && random.one_in(4));
+  const bool is_flat = (winograd && random.one_in(2)) || (options.densities && random.one_in(3));
   const Values values = is_flat ? Values::flat : random_values(random);
   PassCase c(random, p, pass, values, random_zeros(random, options));
   void* bias = c.has_bias ? c.bias.data() : nullptr;
@@ -213,7 +213,9 @@ void check_sparse(Random& random, const std::string& isa, std::string& descripti
     problem.in_channels = random.pick({16, 32, 48, 80, 128, 272, 37});
     problem.out_channels = random.pick({16, 32, 48, 80, 128, 272, 37, 100});
     for (Axis& axis : problem.axes) {
-      if (pointwise) axis = {.input = axis.input, .output = axis.input};
+      const Index stride = random.pick({1, 1, 1, 1, 2});
+      if (pointwise)
+        axis = {.input = axis.input, .output = ceil_div(axis.input, stride), .stride = stride};
     }
   } while (work_of(problem) > most_work);
   const cpu::Options options{

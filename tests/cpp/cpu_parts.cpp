@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -276,9 +277,69 @@ void check_stand_ins() {
   std::puts("The stand-ins fault and round as the manual says.");
 }
 
+// A term too many is a zero, and shows only in the order of the others. So the sums must have the
+// very bits that the contract's order gives.
+template <class T>
+void check_sparse_product(const Kernels& kernels, Zeros zeros, Index columns, Index step_count) {
+  const Index lanes = kernels.lanes, row_count = 2 * lanes, width = columns * lanes;
+  const bool in_rows = zeros == Zeros::along_rows;
+  std::mt19937_64 random(columns);
+  const auto draw = [&](Index count, bool sparse) {
+    std::vector<T> values(count);
+    for (T& value : values) value = sparse && random() % 2 == 0 ? 0 : std::sin(T(random() % 9973));
+    return values;
+  };
+  const std::vector<T> a = draw(row_count * step_count, true), b = draw(step_count * width, false);
+  std::vector<T> c(row_count * width);
+  std::vector<Line> rows, lines;
+  std::vector<Step> steps;
+  for (Index r = 0; r < row_count; ++r) rows.push_back({in_rows ? r : r * step_count, r * width});
+  for (Index j = 0; j < columns; ++j) lines.push_back({j * lanes, j * lanes});
+  for (Index s = 0; s < step_count; ++s) steps.push_back({in_rows ? s * row_count : s, s * width});
+  kernels.multiply({.a = a.data(),
+                    .b = b.data(),
+                    .c = c.data(),
+                    .rows = rows.data(),
+                    .row_count = row_count,
+                    .columns = lines.data(),
+                    .column_count = columns,
+                    .steps = steps.data(),
+                    .step_count = step_count,
+                    .zeros = zeros});
+  for (Index i = 0; i < std::ssize(c); ++i) {
+    const Index r = i / width;
+    T sum = 0;
+    for (const bool shared : {true, false}) {
+      for (const Step step : steps) {
+        if (shared == (in_rows && a[rows[r ^ 1].in + step.a] != 0))
+          sum = std::fma(a[rows[r].in + step.a], b[step.b + i % width], sum);
+      }
+    }
+    require(c[i] == sum, "a product that skips zeros sums in order", i);
+  }
+}
+
+void check_skipped_zeros() {
+  for (const std::string& isa : available_isas()) {
+    for (const DType dtype : {DType::float32, DType::float64}) {
+      const Kernels& kernels = kernels_for(isa, dtype);
+      const auto check =
+          dtype == DType::float32 ? check_sparse_product<float> : check_sparse_product<double>;
+      for (Index columns = 1; columns <= kernels.sparse_columns; ++columns) {
+        for (Index steps = 1; steps <= kSparseSteps; ++steps) {
+          check(kernels, Zeros::along_rows, columns, steps);
+          if (steps % kernels.lanes == 0) check(kernels, Zeros::along_steps, columns, steps);
+        }
+      }
+    }
+  }
+  std::puts("Products that skip zeros keep their order.");
+}
+
 }  // namespace
 
 int main() {
+  check_skipped_zeros();
   check_choice_of_unit();
   check_units_against_winograd();
   check_stand_ins();

@@ -21,6 +21,14 @@ void* prepared(const at::Tensor& result) {
   return result_or_null(result);
 }
 
+// False also if scratch runs out. The plain pass that follows then needs less, or names the sizes.
+bool try_fused(const cpu::Fusion& fusion, const Problem& problem, Pass pass,
+               const Operands& operands, const cpu::Options& options) try {
+  return cpu::run_fused(fusion, problem, pass, operands, options, thread_count());
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
 GradientMask mask_of(Wanted wanted) {
   return {wanted[kNormInput] || wanted[kNormWeight] || wanted[kNormBias],
           wanted[FusedConvolution::kConvWeight], wanted[FusedConvolution::kConvBias]};
@@ -136,7 +144,7 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
     const Operands places{
         {.x = input.data(), .w = weight.const_data_ptr(), .bias = data_or_null(bias)},
         {.y = prepared(output)}};
-    return cpu::run_fused(fusion, problem, Pass::forward, places, options, thread_count());
+    return try_fused(fusion, problem, Pass::forward, places, options);
   };
   if ((fusion.prologue == nullptr && fusion.moments == nullptr) || !run_fused()) {
     fusion = {};
@@ -219,8 +227,7 @@ std::optional<Gradients> FusedConvolution::fused_gradients(const at::Tensor& gra
       {.x = prepared(grads[kInput]),
        .w = prepared(grads[kWeight]),
        .bias = prepared(grads[kBias])}};
-  if (!cpu::run_fused(fusion, problem, Pass::both_gradients, places, options, thread_count()))
-    return {};
+  if (!try_fused(fusion, problem, Pass::both_gradients, places, options)) return {};
   return grads;
 }
 

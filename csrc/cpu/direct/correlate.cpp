@@ -211,7 +211,7 @@ class DirectCorrelate::Worker {
         multiply(input, output, outputs, inputs);
         if (inputs.end() < channels.end()) return;
         if (!plan_.output_in_place_) store(output, outputs);
-        if (epilogue_ != nullptr) epilogue_->apply(views_.output, output_region(outputs));
+        if (epilogue_ != nullptr) epilogue_->apply(views_.output, output_region(task_, outputs));
       });
       inputs = next_block(inputs, plan_.ic_block_, channels, channels);
     } while (inputs.begin > 0);
@@ -239,9 +239,9 @@ class DirectCorrelate::Worker {
     return Tile{plan_.output_, scratch_[kOutput]}.from(0, outputs.begin - task_.outputs.begin);
   }
 
-  Region output_region(Range outputs) const {
-    const Box& box = task_.box;
-    return box_region(task_.groups, outputs,
+  Region output_region(const Task& task, Range outputs) const {
+    const Box& box = task.box;
+    return box_region(task.groups, outputs,
                       {scaled(box.origin, plan_.phases_), scaled(box.size, plan_.phases_)});
   }
 
@@ -255,7 +255,12 @@ class DirectCorrelate::Worker {
         last_outputs ? next_block(inputs, plan_.ic_block_, channels, channels) : inputs;
     const Range next_outputs = next_block(outputs, plan_.oc_block_, task_.outputs, next.outputs);
     prefetch_.clear();
-    if (last_inputs && !streams_) prefetch_.add(views_.output, output_region(outputs));
+    // A product that skips zeros reaches all of its result early on, so that is queued sooner.
+    const bool is_early = plan_.sparsity_.block && plan_.output_in_place_;
+    if (!streams_ && (is_early ? next_inputs.begin == 0 : last_inputs)) {
+      prefetch_.add(views_.output,
+                    is_early ? output_region(next, next_outputs) : output_region(task_, outputs));
+    }
     if (!packed_) {
       prefetch_.add(views_.weights,
                     weight_region(views_.weights, next.groups, next_outputs, next_inputs));
@@ -341,7 +346,7 @@ class DirectCorrelate::Worker {
 
   void store(const Tile& output, Range outputs) const {
     const Coordinates& phases = plan_.phases_;
-    Region region = output_region(outputs);
+    Region region = output_region(task_, outputs);
     if (!plan_.phases_apart() || volume(phases) == 1) {
       return store_tile(job_.kernels, views_.output, region, output);
     }

@@ -74,8 +74,9 @@ std::vector<Target> find_targets() {
   std::vector<Target> found;
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the registers. F16C came before AVX2.
+  const bool has_bmi = __builtin_cpu_supports("bmi");
 #if !defined(TILECONV_PORTABLE512)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  if (has_bmi && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512::kInstructionSet, avx512::kNormKernels});
 #if defined(TILECONV_HAS_UNITS)
@@ -83,7 +84,7 @@ std::vector<Target> find_targets() {
 #endif
   }
 #endif
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (has_bmi && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     found.push_back({"avx2", &avx2::kInstructionSet, avx2::kNormKernels});
   }
 #elif defined(__aarch64__)

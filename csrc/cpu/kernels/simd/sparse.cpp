@@ -20,10 +20,15 @@ constexpr Index kRowsOfMoments = 16;  // That are summed before they join the ot
 template <class T>
 TILECONV_INLINE StepMask nonzero_lanes(Vector<T> value) {
 #if defined(TILECONV_AVX512)
+  __mmask16 mask;
   if constexpr (kIsSingle<T>)
-    return _mm512_cmp_ps_mask(value, Vector<T>{}, _CMP_NEQ_UQ);
+    mask = _mm512_cmp_ps_mask(value, Vector<T>{}, _CMP_NEQ_UQ);
   else
-    return _mm512_cmp_pd_mask(value, Vector<T>{}, _CMP_NEQ_UQ);
+    mask = _mm512_cmp_pd_mask(value, Vector<T>{}, _CMP_NEQ_UQ);
+  // GCC 12 may spill just the 16 bits of a comparison, and then load 64. So it must not widen them.
+  StepMask bits;
+  asm("kmovw %1, %k0" : "=r"(bits) : "k"(mask));
+  return bits;
 #else
   if constexpr (kIsSingle<T>)
     return _mm256_movemask_ps(__builtin_bit_cast(Vector<T>, value != 0));
@@ -61,7 +66,7 @@ struct SparsePanel {
   template <Index kStride, class... Rows>
   TILECONV_INLINE void add_terms(StepMask steps, const T* factors, Rows&... sums) const {
     for (; steps != 0; steps &= steps - 1) {
-      const StepMask s = static_cast<unsigned>(__builtin_ctzll(steps));
+      const StepMask s = _tzcnt_u64(steps);
       const Vector<T>* const b = pinned(&vectors[s][0]);
       const Vector<T> a[2] = {splat(factors[s * kStride]),
                               splat(factors[s * kStride + sizeof...(sums) - 1])};
@@ -98,35 +103,39 @@ TILECONV_INLINE void finish_row(const Product& product, Index row, Vector<T> (&s
   product.streams ? finish(start, true) : finish(start, false);
 }
 
+// Copies what a row takes from a, and returns its mask.
+template <class T>
+TILECONV_INLINE StepMask gather_steps(const Product& product, Index row, T* factors) {
+  const T* const a = static_cast<const T*>(product.a) + product.rows[row].in;
+  StepMask mask = 0;
+  TILECONV_UNROLL
+  for (Index s = 0; s < kSparseSteps; s += kLanes<T>) {
+    if (s >= product.step_count) break;
+    const Vector<T> value = load(a + product.steps[s].a);
+    store(factors + s, value);
+    mask |= nonzero_lanes<T>(value) << s;
+  }
+  return mask;
+}
+
 // Each row by itself, so that equal rows give equal bits.
 template <class T, int kColumns>
-void multiply_single_rows(const Product& given) {
+void multiply_along_steps(const Product& given) {
   const Product product = given;  // Stores could alias the original.
   const SparsePanel<T, kColumns> panel(product);
   alignas(kVectorBytes) T factors[2][kSparseSteps];
-  const auto gather = [&](Index row) TILECONV_INLINED {
-    const T* const a = static_cast<const T*>(product.a) + product.rows[row].in;
-    StepMask mask = panel.forced;
-    TILECONV_UNROLL
-    for (Index s = 0; s < kSparseSteps; s += kLanes<T>) {
-      if (s >= product.step_count) break;
-      const Vector<T> value = load(a + product.steps[s].a);
-      store(factors[row & 1] + s, value);
-      mask |= nonzero_lanes<T>(value) << s;
-    }
-    return mask;
-  };
-  StepMask next = gather(0);  // A row ahead, so that the FMAs go on while it waits for L2.
+  // A row ahead, so that the FMAs go on while it waits for L2.
+  StepMask next = gather_steps(product, 0, factors[0]);
   for (Index first = 0; first < product.row_count; first += kRowsOfMoments) {
     VectorMoments<T> moments[kColumns];
     for (Index row = first; row < smaller(first + kRowsOfMoments, product.row_count); ++row) {
-      const StepMask steps = next;
-      if (row + 1 < product.row_count) next = gather(row + 1);
+      const StepMask steps = next | panel.forced;
+      if (row + 1 < product.row_count) next = gather_steps(product, row + 1, factors[~row & 1]);
       prefetch_ahead(product.prefetch, product.step_count * kColumns);
       Vector<T> sums[kColumns];
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) sums[j] = Vector<T>{};
-      panel.template add_terms<1>(steps, factors[row & 1], sums);
+      panel.template add_terms<1>(steps, pinned(&factors[row & 1][0]), sums);
       finish_row<T>(product, row, sums);
       if (product.moments == nullptr) continue;
       TILECONV_UNROLL
@@ -159,7 +168,7 @@ TILECONV_INLINE auto gather_rows(const Product& product, Index first_row, Vector
 
 // Two neighbours share the loads of the steps that both take.
 template <class T, int kColumns>
-void multiply_paired_rows(const Product& given) {
+void multiply_along_rows(const Product& given) {
   const Product product = given;
   const SparsePanel<T, kColumns> panel(product);
   Vector<T> factors[kSparseSteps];
@@ -170,10 +179,10 @@ void multiply_paired_rows(const Product& given) {
       Vector<T> even[kColumns], odd[kColumns];
       TILECONV_UNROLL
       for (int j = 0; j < kColumns; ++j) even[j] = odd[j] = Vector<T>{};
-      // Forced steps change no order, and so no sum that stays finite.
-      const StepMask both = masks[r] & masks[r + 1];
       const T* const own = pinned(reinterpret_cast<const T*>(factors) + r);
+      const StepMask both = masks[r] & masks[r + 1];
       panel.template add_terms<kLanes<T>>(both, own, even, odd);
+      // Forced steps change no order, and so no sum that stays finite.
       panel.template add_terms<kLanes<T>>((masks[r] | panel.forced) ^ both, own, even);
       panel.template add_terms<kLanes<T>>((masks[r + 1] | panel.forced) ^ both, own + 1, odd);
       finish_row<T>(product, first + r, even);
@@ -182,21 +191,31 @@ void multiply_paired_rows(const Product& given) {
   }
 }
 
-template <class T, int... kColumnsLessOne>
-void multiply_sparse(const Product& product,
-                     std::integer_sequence<int, kColumnsLessOne...> /*all*/) {
-  using Kernel = void (*)(const Product&);
-  static constexpr Kernel kSingle[] = {multiply_single_rows<T, kColumnsLessOne + 1>...};
-  static constexpr Kernel kPaired[] = {
-      multiply_paired_rows<T, smaller(kColumnsLessOne + 1, kPairedColumns)>...};
-  const bool paired = product.zeros == Zeros::along_rows;
-  note(paired ? "zeros along rows" : "zeros along steps");
-  const Index unit = paired ? 1 : kLanes<T>;
-  const EvenPieces columns(product.column_count, paired ? kPairedColumns : kSparseColumns);
+// For a product of one panel.
+template <class T, int kColumns = kSparseColumns>
+void multiply_sparse_panel(const Product& product) {
+  if constexpr (kColumns > 1) {
+    if (product.column_count < kColumns) return multiply_sparse_panel<T, kColumns - 1>(product);
+  }
+  if constexpr (kColumns <= kPairedColumns) {
+    if (product.zeros == Zeros::along_rows) return multiply_along_rows<T, kColumns>(product);
+  }
+  multiply_along_steps<T, kColumns>(product);
+}
+
+}  // namespace
+
+template <class T>
+void multiply_sparse(const Product& product) {
+  const bool in_rows = product.zeros == Zeros::along_rows;
+  note(in_rows ? "zeros along rows" : "zeros along steps");
+  const Index unit = in_rows ? 1 : kLanes<T>;
+  const EvenPieces columns(product.column_count, in_rows ? kPairedColumns : kSparseColumns);
   const EvenPieces steps(product.step_count / unit, kSparseSteps / unit);
   for (Index j = 0; j < product.column_count; j += columns.at(j)) {
     Product piece = product;
     piece.columns += j;
+    piece.column_count = columns.at(j);
     if (piece.start == Start::column_bias)
       piece.bias = static_cast<const T*>(product.bias) + j * product.bias_stride;
     for (Index done = 0; done < product.step_count; done += piece.step_count) {
@@ -206,17 +225,10 @@ void multiply_sparse(const Product& product,
       piece.moments = is_last && product.moments != nullptr
                           ? static_cast<T*>(product.moments) + 2 * j * kLanes<T>
                           : nullptr;
-      (paired ? kPaired : kSingle)[columns.at(j) - 1](piece);
+      multiply_sparse_panel<T>(piece);
       piece.start = Start::previous;
     }
   }
-}
-
-}  // namespace
-
-template <class T>
-void multiply_sparse(const Product& product) {
-  multiply_sparse<T>(product, std::make_integer_sequence<int, kSparseColumns>{});
 }
 
 template void multiply_sparse<float>(const Product&);
