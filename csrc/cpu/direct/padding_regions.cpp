@@ -79,7 +79,7 @@ PaddingChoice choose_padding_axes(const Job& job) {
     products *= reduces ? along.taps : regions;
     if (!reduces && real(products * steps) * terms_left > kMostListedSteps) break;
     const double share = terms_left * slowdown(products) / slowdown(1);
-    if (share <= kMostShare * best.share) best = {a + 1, share};
+    if (share <= kMostShare * best.share) best = {a + 1, share, products};
   }
   return best;
 }

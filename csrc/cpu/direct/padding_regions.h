@@ -9,8 +9,9 @@
 namespace tileconv::cpu {
 
 struct PaddingChoice {
-  int axes = 0;      // The outermost ones, along which terms are left out.
-  double share = 1;  // What the products then cost, as a share of those with all terms.
+  int axes = 0;        // The outermost ones, along which terms are left out.
+  double share = 1;    // What the products then cost, as a share of those with all terms.
+  Index products = 1;  // That share out the rows of one.
 };
 PaddingChoice choose_padding_axes(const Job& job);
 

@@ -1,10 +1,19 @@
 #include "cpu/direct/sparsity.h"
 
+#include <algorithm>
+
+#include "cpu/direct/padding_regions.h"
+#include "cpu/direct/tiles.h"
+
 namespace tileconv::cpu {
 namespace {
 
 constexpr Rate kTakenTerm{"sparse_taken", 1};
-constexpr Rate kAnyTerm{"sparse_any", 0.12};
+constexpr Rate kAnyTerm{"sparse_any", 0.03};
+// For each vector: of b that is copied into a panel, and of c that a panel adds to.
+constexpr Rate kPanelCopy{"sparse_panel", 5};
+constexpr Rate kPanelSum{"sparse_sum", 4};
+constexpr Index kRowsOfTile = 200;  // About the most.
 // The many loads suffer most from whatever else runs on a core, so a small gain isn't sought.
 constexpr double kDearest = 0.95;
 
@@ -24,7 +33,12 @@ Sparsity sparsity_of(const Job& job, Zeros zeros, const TensorLayout& sparse, in
   // A term of one row loads its factor too. With few columns, it waits as long for the last term.
   const double alone = real(job.kernels.sparse_columns + 1) / columns;
   const double taken = real(density) / real(kDense), shared = paired ? taken : 0;
-  const Cost fma = taken * (shared + (1 - shared) * alone) * kTakenTerm + kAnyTerm;
+  const Index positions = volume(job.correlation.extents());
+  const Index terms = std::clamp<Index>(sparse.channels * job.correlation.taps(), 1, kBlockSteps);
+  const Index rows = ceil_div(paired ? terms : positions, choose_padding_axes(job).products);
+  const Cost fma = taken * (shared + (1 - shared) * alone) * kTakenTerm + kAnyTerm +
+                   1 / real(std::min(rows, kRowsOfTile)) * kPanelCopy +
+                   1 / real(std::min(paired ? positions : terms, kSparseSteps)) * kPanelSum;
   if (fma.cycles() > kDearest) return {};
   return {zeros, round_up(blocks.largest(), lanes), fma};
 }
