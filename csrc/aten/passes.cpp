@@ -99,12 +99,6 @@ const void* values(const at::Tensor& tensor) {
   return tensor.defined() ? with_storage_checked(tensor).const_data_ptr() : nullptr;
 }
 
-[[noreturn]] void report_no_scratch(const at::Tensor& input, const at::Tensor& weight) {
-  C10_THROW_ERROR(OutOfMemoryError,
-                  c10::str("not enough memory for the scratch of input of size ", input.sizes(),
-                           " and weight of size ", weight.sizes()));
-}
-
 // Chooses who runs one call, and runs its passes if that is us.
 class Runner {
  public:
@@ -293,6 +287,12 @@ Problem problem_of(const at::Tensor& input, const at::Tensor& weight, const at::
 }
 
 bool has_kernels(at::ScalarType type) { return kernel_dtype(type).has_value(); }
+
+void report_no_scratch(const at::Tensor& input, const at::Tensor& weight) {
+  C10_THROW_ERROR(OutOfMemoryError,
+                  c10::str("not enough memory for the scratch of input of size ", input.sizes(),
+                           " and weight of size ", weight.sizes()));
+}
 
 void check_storage(const at::Tensor& tensor) {
   const std::size_t needed = at::detail::computeStorageNbytes(

@@ -40,6 +40,9 @@ bool has_kernels(at::ScalarType type);
 // Throws if the storage has shrunk under the tensor, as FSDP and others make it do.
 void check_storage(const at::Tensor& tensor);
 
+// In the place of a std::bad_alloc.
+[[noreturn]] void report_no_scratch(const at::Tensor& input, const at::Tensor& weight);
+
 // Replaces "auto" with what it means on CPU, in the whole process.
 Algorithm on_cpu(Algorithm algorithm);
 void set_cpu_algorithm(Algorithm algorithm);

@@ -54,14 +54,14 @@ std::shared_ptr<const PassPlan> kept_plan(const Key& key) {
   return plan;
 }
 
-// Whether zeros could spare more than it takes to look for them.
+// Whether zeros could spare more than it takes to look for them. The choice of a plan leaks: it
+// lets the last bits of an output depend on data outside its window.
 bool may_skip_zeros(const Problem& problem, const Options& options) {
   constexpr double kLeastTerms = 1e7;
   constexpr Index kLeastChannels = 32, kLeastPositions = 64;
   const double terms =
       real(y_layout(problem).elements()) * real(problem.in_channels) * real(problem.taps());
-  // The last bits of an output then depend on data outside its window, as with Winograd's method.
-  return options.algorithm != Algorithm::direct && problem.rank > 1 && terms >= kLeastTerms &&
+  return may_leak(options, problem) && terms >= kLeastTerms &&
          volume(y_layout(problem).size) >= kLeastPositions &&
          std::min(problem.in_channels, problem.out_channels) >= kLeastChannels &&
          problem.x.channel == 1 && problem.y.channel == 1;

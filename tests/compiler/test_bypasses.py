@@ -38,11 +38,18 @@ def dense(m, x):
     return m.head(torch.cat(features, 1))
 
 
-BLOCKS = pytest.mark.parametrize("block", [preactivated, dense], ids=lambda f: f.__name__)
+def growing(m, x):
+    x = m.stem(x)
+    for layer in m.layers:
+        x = torch.cat([x, layer(x)], 1)
+    return m.head(x)
+
+
+BLOCKS = pytest.mark.parametrize("block", [preactivated, dense, growing], ids=lambda f: f.__name__)
 
 
 def model_of(function, grows=None, norm=nn.BatchNorm2d, width=WIDTH):
-    grows = function is dense if grows is None else grows
+    grows = function is not preactivated if grows is None else grows
     *widths, last = (width * (1 + grows * n) for n in range(DEPTH + 1))
     layers = nn.ModuleList(nn.Sequential(norm(n), nn.ReLU(), conv(n, width, 1)) for n in widths)
     return Net(function, stem=conv(4, width), layers=layers, head=conv(last, 4))
@@ -109,7 +116,7 @@ def test_in_a_checkpoint_and_under_autocast(block):
         return checkpoint(block, m, x, use_reentrant=False)
 
     input = maps()
-    assert_same_step(*twins(model_of(checked, block is dense)), input)
+    assert_same_step(*twins(model_of(checked, block is not preactivated)), input)
     stock, compiled = twins(model_of(block), torch.float32)
     exact = step(stock, input.float())["gradients"][0]
     rounded = torch.autocast("cpu", torch.bfloat16)(step)(compiled, input.float())["gradients"][0]
@@ -128,17 +135,42 @@ def test_the_other_gradient_may_have_any_strides(gradient):
         "contiguous": maps(*input.shape),
         "cropped": maps(2, 6, 9, WIDTH).permute(0, 3, 1, 2)[..., 2:7],
     }[gradient]
-    assert_equal(*map(gradient_of, twins(model_of(lambda m, x: m.layers[0](x) + x))))
+    assert_equal(*map(gradient_of, twins(model_of(lambda m, x: m.layers[0](x) + x, grows=False))))
 
 
-def test_a_piece_that_changes_is_concatenated_anew():
+@pytest.mark.parametrize(
+    "change",
+    [lambda piece: piece.mul_(2), lambda piece: piece.view(torch.int64).bitwise_and_(-(2**50))],
+)
+def test_a_piece_that_changes_is_concatenated_anew(change):
     def function(m, x):
         first, second = m.stem(x), m.stem(x + 1)
         third = m.layers[1](torch.cat([first, second], 1))
-        first.mul_(2)
+        change(first)
         return m.layers[2](torch.cat([first, second, third], 1))
 
     assert_same_step(*twins(model_of(function, grows=True)), maps())
+
+
+def test_running_statistics_are_concatenated_anew():
+    def function(m, x):
+        statistics = [m.norm.running_mean, m.norm.running_var]
+        last = m.linear(torch.cat(statistics))
+        return m.norm(x), torch.cat([*statistics, last])
+
+    model = Net(function, norm=nn.BatchNorm2d(4), linear=nn.Linear(8, 2)).requires_grad_(False)
+    assert_same_step(*twins(model), maps())
+
+
+def test_a_given_piece_gets_a_dense_gradient():
+    def function(m, first, second):
+        third = m.layers[1](torch.cat([first, second], 1))
+        return m.layers[2](torch.cat([first, second, third], 1))
+
+    _, compiled = twins(model_of(function))
+    pieces = [maps(2, WIDTH, 6, 5).requires_grad_() for _ in range(2)]
+    gradients = torch.autograd.grad(loss_of([compiled(*pieces)]), pieces)
+    assert all(gradient.is_contiguous() for gradient in gradients)
 
 
 def test_a_returned_concatenation_keeps_its_own_gradient():
@@ -160,7 +192,7 @@ def test_a_branch_without_a_gradient_leaves_its_layers_out():
         y = m.stem(x)
         return F.relu(m.layers[0](y)).detach() + y
 
-    _, compiled = twins(model_of(function))
+    _, compiled = twins(model_of(function, grows=False))
     output = compiled(maps())
     reached = []
     compiled.layers[0][2].weight.register_hook(reached.append)

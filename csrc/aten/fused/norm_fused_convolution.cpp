@@ -21,12 +21,10 @@ void* prepared(const at::Tensor& result) {
   return result_or_null(result);
 }
 
-// False also if scratch runs out. The plain pass that follows then needs less, or names the sizes.
-bool try_fused(const cpu::Fusion& fusion, const Problem& problem, Pass pass,
-               const Operands& operands, const cpu::Options& options) try {
-  return cpu::run_fused(fusion, problem, pass, operands, options, thread_count());
+auto with_scratch_for(const at::Tensor& input, const at::Tensor& weight, auto run) try {
+  return run();
 } catch (const std::bad_alloc&) {
-  return false;
+  report_no_scratch(input, weight);
 }
 
 GradientMask mask_of(Wanted wanted) {
@@ -144,9 +142,10 @@ at::Tensor FusedConvolution::forward(const TensorList& operands, Wanted wanted, 
     const Operands places{
         {.x = input.data(), .w = weight.const_data_ptr(), .bias = data_or_null(bias)},
         {.y = prepared(output)}};
-    return try_fused(fusion, problem, Pass::forward, places, options);
+    return cpu::run_fused(fusion, problem, Pass::forward, places, options, thread_count());
   };
-  if ((fusion.prologue == nullptr && fusion.moments == nullptr) || !run_fused()) {
+  if ((fusion.prologue == nullptr && fusion.moments == nullptr) ||
+      !with_scratch_for(x, weight, run_fused)) {
     fusion = {};
     output.reset();
     output = run_real_forward(input.whole(), weight, bias, geometry);
@@ -227,7 +226,10 @@ std::optional<Gradients> FusedConvolution::fused_gradients(const at::Tensor& gra
       {.x = prepared(grads[kInput]),
        .w = prepared(grads[kWeight]),
        .bias = prepared(grads[kBias])}};
-  if (!try_fused(fusion, problem, Pass::both_gradients, places, options)) return {};
+  const auto run_fused = [&] {
+    return cpu::run_fused(fusion, problem, Pass::both_gradients, places, options, thread_count());
+  };
+  if (!with_scratch_for(input.x, weight, run_fused)) return {};
   return grads;
 }
 

@@ -43,7 +43,7 @@ enum class Zeros : std::uint8_t {
   along_steps,  // The steps come in runs of neighbours in a, a vector long.
   along_rows,  // The rows do. A row's order then depends on the zeros of the other in its pair too.
 };
-inline constexpr Index kSparseSteps = 64;  // It adds to c after every so many.
+inline constexpr Index kSparseSteps = 64;  // The most that it sums before it adds to c.
 
 // Runs of `bytes` that lie `stride` apart. The one in hand goes on from the line `next` to `end`.
 struct ByteRuns {

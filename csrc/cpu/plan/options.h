@@ -22,4 +22,9 @@ struct Options {
   bool operator==(const Options&) const = default;
 };
 
+// Along a sequence, noise would leak from the future into the past.
+inline bool may_leak(const Options& options, const Problem& problem) {
+  return options.algorithm != Algorithm::direct && problem.rank > 1;
+}
+
 }  // namespace tileconv::cpu

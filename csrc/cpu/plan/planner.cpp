@@ -13,9 +13,8 @@ Primitive primitive_of(Pass pass) {
 }
 
 bool allowed(const Method& method, const Job& job, const Options& options) {
-  // Along a sequence, noise would leak from the future into the past.
-  const bool may_leak = options.algorithm != Algorithm::direct && job.problem.rank > 1;
-  return method.primitive == primitive_of(job.pass) && (may_leak || !method.leaks) &&
+  return method.primitive == primitive_of(job.pass) &&
+         (may_leak(options, job.problem) || !method.leaks) &&
          !(options.non_finite && method.spreads_non_finite);
 }
 

@@ -156,11 +156,17 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     return [out for out in internals.leaves(node.kwargs.get("out")) if isinstance(out, fx.Node)]
 
 
+def _is_given_counter(node: fx.Node) -> bool:
+    """Such as a batch norm's. Integers that are made in the graph might be a view of floats."""
+    is_given = node.op in ("placeholder", "get_attr")
+    return is_given and is_tensor(node) and not example(node).is_floating_point()
+
+
 def disturbs(node: fx.Node) -> bool:
     """Whether floating-point work would give another result after this node than before it."""
     if kind_of(node) is Kind.OPAQUE:
         return True
-    return any(not is_tensor(t) or example(t).is_floating_point() for t in written_by(node))
+    return not all(map(_is_given_counter, written_by(node)))
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:

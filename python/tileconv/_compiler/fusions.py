@@ -218,10 +218,23 @@ def _hand_back_lone_arithmetic(node: fx.Node) -> None:
                 node.meta[WHY_LEFT] = PLAIN_ARITHMETIC
 
 
+def _is_private(node: fx.Node) -> bool:
+    """Whether its users neither change it nor let anybody see its gradient."""
+    return all(
+        (name_of(user) in CONCATENATIONS and effects.kind_of(user) is effects.Kind.FRESH)
+        or (
+            user.target in OURS
+            and nodes_in(user.kwargs).count(node) == 1
+            and user.kwargs["input"] is node
+        )
+        for user in node.users
+    )
+
+
 def _extend_concatenations(graph: fx.Graph) -> None:
     """cat(a, b, c) after cat(a, b) becomes cat(that, c), as in a densely connected block.
 
-    Each piece then gets one gradient, and not one from every later layer.
+    Each piece then gets one gradient, a slice, and not one from every later layer.
     """
     known: dict[tuple[Any, ...], fx.Node] = {}  # By their axis and their pieces.
     for node in graph.nodes:
@@ -237,8 +250,9 @@ def _extend_concatenations(graph: fx.Graph) -> None:
             continue
         if earlier := known.get((axis, *pieces[:-1])):
             become(node, torch.cat, [earlier, pieces[-1]], axis)
-        # Nobody else may see its gradient, which gains terms.
-        if all(user.target in OURS for user in node.users):
+        # An add would hand the slice on to its terms.
+        are_ours = all(p.target in OURS and p.kwargs.get("residual") is None for p in pieces)
+        if are_ours and all(map(_is_private, [node, *pieces])):
             known[(axis, *pieces)] = node
 
 

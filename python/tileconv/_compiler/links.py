@@ -15,7 +15,6 @@ from tileconv._compiler.nodes import (
     CONVOLUTION,
     NORM,
     NORM_CONVOLUTION,
-    OTHER_STRIDES,
     OURS,
     SCALED_CONVOLUTION,
     SHOWS_GRADIENT,
@@ -93,8 +92,7 @@ def _end_of_bypass(node: fx.Node) -> fx.Node | None:
     joins = [
         user
         for user in (*input.users, *source.users)
-        # It may get a channels-last copy.
-        if user > node and name_of(user) in ("add", *CONCATENATIONS) and OTHER_STRIDES in user.meta
+        if user > node and name_of(user) in ("add", *CONCATENATIONS) and "out" not in user.kwargs
     ]
     if not joins:
         return None
@@ -103,11 +101,17 @@ def _end_of_bypass(node: fx.Node) -> fx.Node | None:
         changes_layout = other.target is strides.channels_last
         if not changes_layout and effects.disturbs(other):
             return None
-        # A gradient that passes through the node must not be the only one to reach it.
+        # Unless the join's gradient reaches the output anyway, the node would now run in vain, and
+        # its parameters' hooks with it.
         carries = changes_layout or other.target in OURS or name_of(other) in ("add", "mul")
         if carries and not made.isdisjoint(other.all_input_nodes):
             made.add(other)
     return None if made.isdisjoint(join.all_input_nodes) else join
+
+
+def _unless_copied(passed: Tensor, input: Tensor, source: Tensor) -> Tensor:
+    """A channels-last copy would change the strides of the join's result."""
+    return passed if input is source else source
 
 
 def _pass_on_input(node: fx.Node, input: fx.Node, join: fx.Node) -> fx.Node:
@@ -117,8 +121,11 @@ def _pass_on_input(node: fx.Node, input: fx.Node, join: fx.Node) -> fx.Node:
     for user in users:
         user.replace_input_with(node, links)
     passed = insert_call(node.next, operator.getitem, node, -1)
-    is_copy = input.target is strides.channels_last and input not in join.all_input_nodes
-    join.replace_input_with(input.all_input_nodes[0] if is_copy else input, passed)
+    if input.target is strides.channels_last and input not in join.all_input_nodes:
+        (source,) = input.all_input_nodes
+        join.replace_input_with(source, insert_call(join, _unless_copied, passed, input, source))
+    else:
+        join.replace_input_with(input, passed)
     return links
 
 
