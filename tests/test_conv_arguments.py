@@ -215,10 +215,10 @@ def test_running_out_of_memory_is_an_ordinary_error():
         torch.ones(2**20).sum()  # OpenMP would end the process if it could not start its threads.
         fails_with(2**20, small, "memory for the scratch")  # Inside the parallel region.
 
-        maps, weight = torch.ones(1, 24, 24, 2048).permute(0, 3, 1, 2), torch.ones(256, 2048, 1, 1)
+        maps, weight = torch.ones(1, 40, 40, 8192).permute(0, 3, 1, 2), torch.ones(80, 8192, 1, 1)
         settings = [1, 1], [0, 0], [1, 1], False, [0, 0], 1, "auto", True
         fused = torch.ops.tileconv._linked_convolution
-        fails_with(2**20, lambda: fused(maps, None, weight, None, *settings), "for the scratch")
+        fails_with(2**21, lambda: fused(maps, None, weight, None, *settings), "for the scratch")
 
         long = fake(1, 1, 2**34).requires_grad_()
         for request in [

@@ -19,9 +19,8 @@ constexpr Rate kPackFromMemory{"pack_from_memory", 14};
 // products are too short to hide the wait for memory.
 constexpr Rate kUnhiddenRead{"unhidden_read", 7};
 constexpr Rate kCopySetUp{"copy_set_up", 700};
-// In aligned loads: a broadcast, an unaligned vector, and one that streams from L2, as both
-// operands of such a weight gradient do.
-constexpr double kBroadcastLoad = 1.5;
+// In aligned loads: an unaligned vector, and one that streams from L2, as both operands of such a
+// weight gradient do.
 constexpr double kUnalignedLoad = 1.7;
 constexpr double kStreamedLoad = 2.8;
 // A tile of many planes holds few positions.
@@ -66,7 +65,7 @@ Cost products_in_blocks(const Job& job, bool reduces) {
   const bool slides =
       job.vectors == VectorAxis::groups && outputs == 1 && correlation.axes[2].dense();
   // A lone column's rows stream from L2.
-  const double row_load = job.vectors == VectorAxis::channels ? kBroadcastLoad
+  const double row_load = job.vectors == VectorAxis::channels ? broadcast_load(job, outputs)
                           : outputs == 1                      ? kStreamedLoad
                                                               : 1;
   const Cost fma = sparsity_of(job).fma_or(

@@ -27,7 +27,6 @@ constexpr Index kLeastSlice = 128;  // Of the input channels.
 constexpr Index kMostListed = 2048;
 
 constexpr Rate kFma{"fma", 1};
-constexpr double kBroadcastLoad = 1.5;
 
 enum Buffer : std::uint8_t { kX, kY, kYChannels, kXGradient, kWeights, kSums, kBiasSums };
 
@@ -51,7 +50,8 @@ Cost cost_of_sums(Job job, bool across_inputs) {
   const TensorLayout& tensor = across_inputs ? x : y;
   const double rows = real((across_inputs ? y : x).channels), columns = channel_blocks(job, tensor);
   const Cost products =
-      rows * columns * sparsity.fma_or(fma_slowdown(job, rows, columns, kBroadcastLoad) * kFma);
+      rows * columns *
+      sparsity.fma_or(fma_slowdown(job, rows, columns, broadcast_load(job, columns)) * kFma);
   return has_vectors(job, tensor, job.vectors) ? products : products + move_blocks(job, tensor, 1);
 }
 

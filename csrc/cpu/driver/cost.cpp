@@ -74,6 +74,11 @@ Cost move_blocks(const Job& job, const TensorLayout& tensor, Index step) {
   return vectors * real(lanes) / real(run) * kTranspose;
 }
 
+// AVX-512 does it within the FMA that is its only use.
+double broadcast_load(const Job& job, double columns) {
+  return columns == 1 && job.kernels.lanes * job.element_bytes() == kCacheLine ? 1.1 : 1.5;
+}
+
 double fma_slowdown(const Job& job, double rows, double columns, double row_load,
                     double column_load) {
   const Kernels& kernels = job.kernels;

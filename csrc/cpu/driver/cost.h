@@ -62,6 +62,9 @@ Cost move_planes(const Job& job, const TensorLayout& tensor, Index step);
 // Likewise for a tile in the job's blocks.
 Cost move_blocks(const Job& job, const TensorLayout& tensor, Index step);
 
+// Broadcasting an element to a product of so many columns, in aligned loads.
+double broadcast_load(const Job& job, double columns);
+
 // How much slower than a full register tile a product of this size is, since its tile loads each
 // row and column. The loads are in units of an aligned one.
 double fma_slowdown(const Job& job, double rows, double columns, double row_load = 1,
