@@ -215,7 +215,7 @@ def test_running_out_of_memory_is_an_ordinary_error():
         torch.ones(2**20).sum()  # OpenMP would end the process if it could not start its threads.
         fails_with(2**20, small, "memory for the scratch")  # Inside the parallel region.
 
-        maps, weight = torch.ones(1, 40, 40, 8192).permute(0, 3, 1, 2), torch.ones(80, 8192, 1, 1)
+        maps, weight = torch.ones(1, 48, 48, 8192).permute(0, 3, 1, 2), torch.ones(80, 8192, 1, 1)
         settings = [1, 1], [0, 0], [1, 1], False, [0, 0], 1, "auto", True
         fused = torch.ops.tileconv._linked_convolution
         fails_with(2**21, lambda: fused(maps, None, weight, None, *settings), "for the scratch")
