@@ -58,7 +58,7 @@ std::shared_ptr<const PassPlan> kept_plan(const Key& key) {
 // lets the last bits of an output depend on data outside its window.
 bool may_skip_zeros(const Problem& problem, const Options& options) {
   constexpr double kLeastTerms = 1e7;
-  constexpr Index kLeastChannels = 32, kLeastPositions = 64;
+  constexpr Index kLeastChannels = 32, kLeastPositions = 128;
   const double terms =
       real(y_layout(problem).elements()) * real(problem.in_channels) * real(problem.taps());
   return may_leak(options, problem) && terms >= kLeastTerms &&

@@ -88,6 +88,12 @@ bool is_on_unit(const cpu::Method& method) {
 
 int random_threads(Random& random) { return random.one_in(12) ? 64 : random.pick({2, 3, 3, 16}); }
 
+bool skips_zeros(const Problem& p, Pass pass, const cpu::Options& options) {
+  return std::ranges::any_of(cpu::plan(p, pass, options).cost, [](const CostTerm& term) {
+    return std::string_view(term.work).starts_with("sparse");
+  });
+}
+
 // The plan must be right for any data, whatever it was told.
 double random_zeros(Random& random, const cpu::Options& options) {
   return options.densities ? random.pick({0.001, 0.3, 0.5, 0.5, 0.9, 0.999}) : 0;
@@ -95,7 +101,8 @@ double random_zeros(Random& random, const cpu::Options& options) {
 
 void check_case(Random& random, const Problem& p, Pass pass, const cpu::Options& options,
                 bool winograd) {
-  const bool is_flat = (winograd && random.one_in(2)) || (options.densities && random.one_in(3));
+  const bool is_flat = (winograd && random.one_in(2)) ||
+                       (options.densities && random.one_in(3) && skips_zeros(p, pass, options));
   const Values values = is_flat ? Values::flat : random_values(random);
   PassCase c(random, p, pass, values, random_zeros(random, options));
   void* bias = c.has_bias ? c.bias.data() : nullptr;

@@ -164,7 +164,8 @@ std::vector<Step> DirectCorrelate::list_steps(const std::vector<Step>& taps, Ind
 }
 
 void DirectCorrelate::list_tap_sets() {
-  const int padding_axes = choose_padding_axes(job_).axes;
+  // Skipped zeros cover the padding too. Regions would cut the panels of equal windows differently.
+  const int padding_axes = sparsity_.block ? 0 : choose_padding_axes(job_).axes;
   for_each_position(phases_, [&](const Coordinates& phase) {
     const auto add = [&](const Box& outputs, const std::vector<Step>& taps) {
       tap_sets_.push_back({phase, outputs, std::ssize(taps), list_steps(taps, ic_block_),

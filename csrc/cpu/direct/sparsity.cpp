@@ -35,10 +35,13 @@ Sparsity sparsity_of(const Job& job, Zeros zeros, const TensorLayout& sparse, in
   const double taken = real(density) / real(kDense), shared = paired ? taken : 0;
   const Index positions = volume(job.correlation.extents());
   const Index terms = std::clamp<Index>(sparse.channels * job.correlation.taps(), 1, kBlockSteps);
-  const Index rows = ceil_div(paired ? terms : positions, choose_padding_axes(job).products);
-  const Cost fma = taken * (shared + (1 - shared) * alone) * kTakenTerm + kAnyTerm +
-                   1 / real(std::min(rows, kRowsOfTile)) * kPanelCopy +
-                   1 / real(std::min(paired ? positions : terms, kSparseSteps)) * kPanelSum;
+  const PaddingChoice padding = choose_padding_axes(job);
+  const Index rows = paired ? ceil_div(terms, padding.products) : positions;
+  const Cost overhead = kAnyTerm + 1 / real(std::min(rows, kRowsOfTile)) * kPanelCopy +
+                        1 / real(std::min(paired ? positions : terms, kSparseSteps)) * kPanelSum;
+  // A correlation has that overhead for its padding too.
+  const Cost fma = taken * (shared + (1 - shared) * alone) * kTakenTerm +
+                   (paired ? 1 : 1 / padding.share) * overhead;
   if (fma.cycles() > kDearest) return {};
   return {zeros, round_up(blocks.largest(), lanes), fma};
 }
