@@ -1,4 +1,4 @@
-"""Layers skip the zeros that a ReLU leaves, and nothing but the time tells."""
+"""Layers skip the zeros that a ReLU leaves, and only the time and the last bits tell."""
 
 import pytest
 import torch

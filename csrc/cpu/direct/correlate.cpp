@@ -390,7 +390,7 @@ class DirectCorrelate::Worker {
   const bool streams_ =
       plan_.output_in_place_ && !plan_.carries_sums() && epilogue_ == nullptr &&
       job_.vectors != VectorAxis::groups &&
-      stores_once(plan_.sparsity_.zeros, plan_.ic_block_* job_.correlation.taps()) &&
+      stores_once(plan_.sparsity_.zeros, job_.correlation.taps() * plan_.ic_block_) &&
       worth_streaming(job_.kernels, views_.output, plan_.stores_pairs());
   PrefetchQueue prefetch_;
   Task task_, following_;

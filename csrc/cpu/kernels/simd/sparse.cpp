@@ -156,8 +156,8 @@ TILECONV_INLINE auto gather_rows(const Product& product, Index first_row, Vector
   Vector<StepMask, kLanes<T>> masks{};
   for (Index low = 0; low < product.step_count; low += kBits) {
     Bits bits{};  // Each lane shifts in those of its own row.
-    _Pragma("GCC unroll 4") for (Index s = smaller(product.step_count, low + kBits) - 1; s >= low;
-                                 --s) {
+#pragma GCC unroll 4
+    for (Index s = smaller(product.step_count, low + kBits) - 1; s >= low; --s) {
       factors[s] = load(a + product.steps[s].a);
       bits = bits + bits - __builtin_bit_cast(Bits, factors[s] != 0);
     }
